@@ -1,0 +1,81 @@
+//! Clients for `s3://`, `gs://` and `az://`, configured by each cloud's usual environment variables.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{BackoffConfig, ObjectStore, RetryConfig};
+use url::Url;
+
+use super::listing::TolerantListings;
+use super::redact::redact;
+use crate::{Error, Result};
+
+/// A client for the bucket that the URL names, confined to the URL's path.
+pub(super) fn connect(url: &Url) -> Result<Arc<dyn ObjectStore>> {
+    let scheme = url.scheme();
+    let invalid = |cause: &dyn ToString| {
+        Error::invalid(format!("cannot open the {scheme}:// store: {}", redact(&cause.to_string())))
+    };
+    let prefix = Path::from_url_path(url.path()).map_err(|cause| invalid(&cause))?;
+    if url.host_str().is_none_or(str::is_empty) {
+        return Err(invalid(&format!("name the bucket, as in {scheme}://bucket/prefix")));
+    }
+    let bucket = match scheme {
+        "s3" | "s3a" => s3(url),
+        "gs" => gcs(url),
+        "az" | "azure" | "abfs" | "abfss" => azure(url),
+        _ => return Err(invalid(&"use a directory, or a file://, s3://, gs:// or az:// URL")),
+    };
+    Ok(Arc::new(PrefixStore::new(bucket.map_err(|cause| invalid(&cause))?, prefix)))
+}
+
+type Client = object_store::Result<Box<dyn ObjectStore>>;
+
+fn s3(url: &Url) -> Client {
+    let mut builder = AmazonS3Builder::from_env().with_url(url.as_str());
+    if is_plain(builder.get_config_value(&AmazonS3ConfigKey::Endpoint)) {
+        builder = builder.with_allow_http(true);
+    }
+    Ok(Box::new(builder.with_retry(retry()).with_http_connector(TolerantListings).build()?))
+}
+
+fn gcs(url: &Url) -> Client {
+    let builder = GoogleCloudStorageBuilder::from_env().with_url(url.as_str());
+    Ok(Box::new(builder.with_retry(retry()).with_http_connector(TolerantListings).build()?))
+}
+
+fn azure(url: &Url) -> Client {
+    let mut builder = MicrosoftAzureBuilder::from_env().with_url(url.as_str());
+    let connection = std::env::var("AZURE_STORAGE_CONNECTION_STRING").unwrap_or_default();
+    for (name, value) in connection.split(';').filter_map(|pair| pair.split_once('=')) {
+        let key = match name {
+            "AccountName" => AzureConfigKey::AccountName,
+            "AccountKey" => AzureConfigKey::AccessKey,
+            "SharedAccessSignature" => AzureConfigKey::SasKey,
+            "BlobEndpoint" => AzureConfigKey::Endpoint,
+            "UseDevelopmentStorage" => AzureConfigKey::UseEmulator,
+            _ => continue,
+        };
+        builder = builder.with_config(key, value);
+    }
+    if is_plain(builder.get_config_value(&AzureConfigKey::Endpoint)) {
+        builder = builder.with_allow_http(true);
+    }
+    Ok(Box::new(builder.with_retry(retry()).with_http_connector(TolerantListings).build()?))
+}
+
+/// Whoever writes `http://` in an endpoint has asked for no TLS.
+fn is_plain(endpoint: Option<String>) -> bool {
+    endpoint.is_some_and(|endpoint| endpoint.starts_with("http://"))
+}
+
+/// Enough to ride out throttling, and short enough that a wrong endpoint is reported in seconds.
+fn retry() -> RetryConfig {
+    let backoff = BackoffConfig { max_backoff: Duration::from_secs(2), ..BackoffConfig::default() };
+    RetryConfig { backoff, max_retries: 6, retry_timeout: Duration::from_secs(60) }
+}

@@ -1,0 +1,27 @@
+//! Everything that comes from outside the process: objects, time and randomness.
+//!
+//! The layers above see one interface, [`Objects`], whether the store is a directory or a bucket.
+//! All that safety asks of it is [`Objects::swap`], an atomic compare-and-swap of one object.
+//! Since the object store, the [`Clock`] and the [`Random`] are passed in, a test can replace all
+//! three and replay a run from a seed.
+
+mod clock;
+#[cfg(feature = "cloud")]
+mod cloud;
+#[cfg(feature = "cloud")]
+mod listing;
+mod local;
+mod objects;
+mod probe;
+mod random;
+mod redact;
+mod remote;
+mod traffic;
+mod upload;
+
+pub use clock::{Clock, FixedClock, SystemClock};
+pub(crate) use objects::{Listed, Objects, Version};
+pub(crate) use probe::PROBE;
+pub(crate) use random::Random;
+pub(crate) use traffic::{Request, Traffic};
+pub(crate) use upload::Upload;

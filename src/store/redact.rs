@@ -1,0 +1,59 @@
+//! Takes secrets out of a cloud client's error message.
+//!
+//! They get there in three ways: in a URL's query or user part, in a response body that quotes the
+//! signed request back, and as a configuration value that did not parse.
+
+const HIDDEN: &str = "[redacted]";
+/// Parts of the names of environment variables that hold secrets.
+const SECRET_NAMES: [&str; 6] = ["SECRET", "KEY", "TOKEN", "PASSWORD", "SAS", "CONNECTION_STRING"];
+
+pub(super) fn redact(message: &str) -> String {
+    let secrets = std::env::vars_os().filter_map(|(name, value)| {
+        let name = name.into_string().ok()?;
+        let secret = ["AWS_", "AZURE_", "GOOGLE_"].iter().any(|cloud| name.starts_with(cloud))
+            && SECRET_NAMES.iter().any(|part| name.contains(part));
+        value.into_string().ok().filter(|value| secret && value.len() >= 6)
+    });
+    without(message, secrets)
+}
+
+fn without(message: &str, secrets: impl Iterator<Item = String>) -> String {
+    let message =
+        secrets.fold(summarise_body(message), |text, secret| text.replace(&secret, HIDDEN));
+    message.split_whitespace().map(bare_url).collect::<Vec<_>>().join(" ")
+}
+
+/// Keeps only the code and the first line of the message from an XML error body.
+fn summarise_body(message: &str) -> String {
+    let Some(start) = message.find("<?xml").or_else(|| message.find("<Error>")) else {
+        return message.to_owned();
+    };
+    let (before, body) = message.split_at(start);
+    let element = |tag| body.split_once(tag).and_then(|(_, rest)| rest.split(['<', '\n']).next());
+    let said: Vec<_> = ["<Code>", "<Message>"].into_iter().filter_map(element).collect();
+    format!("{before}{}", said.join(": "))
+}
+
+fn bare_url(word: &str) -> String {
+    let Some((scheme, rest)) = word.split_once("://") else { return word.to_owned() };
+    let rest = rest.split('?').next().unwrap_or(rest);
+    let authority = rest.find('/').unwrap_or(rest.len());
+    let host = rest[..authority].rfind('@').map_or(0, |at| at + 1);
+    format!("{scheme}://{}", &rest[host..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn secrets_go_and_the_cause_stays() {
+        let message = "GET https://me:hunter2@host/b/o?sig=abc with swordfish failed: 403: \
+            <?xml version=\"1.0\"?><Error><Code>SignatureDoesNotMatch</Code><Message>Check your key.\
+            </Message><CanonicalRequest>x-amz-security-token:t0ken</CanonicalRequest></Error>";
+        assert_eq!(
+            without(message, ["swordfish".to_owned()].into_iter()),
+            "GET https://host/b/o with [redacted] failed: 403: SignatureDoesNotMatch: Check your key."
+        );
+    }
+}

@@ -1,0 +1,71 @@
+//! Counters of what a store was asked to do, for progress bars and metrics.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// The kinds of request, as object stores bill them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Request {
+    Get,
+    Put,
+    Swap,
+    List,
+    Delete,
+}
+
+impl Request {
+    pub(crate) const ALL: [Self; 5] = [Self::Get, Self::Put, Self::Swap, Self::List, Self::Delete];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Get => "get",
+            Self::Put => "put",
+            Self::Swap => "swap",
+            Self::List => "list",
+            Self::Delete => "delete",
+        }
+    }
+}
+
+/// Totals since the store was opened. The HTTP client's own retries are not seen here.
+#[derive(Debug, Default)]
+pub(crate) struct Traffic {
+    requests: [AtomicU64; Request::ALL.len()],
+    bytes_read: AtomicU64,
+    bytes_written: AtomicU64,
+    conflicts: AtomicU64,
+}
+
+impl Traffic {
+    pub(crate) fn requests(&self, kind: Request) -> u64 {
+        self.requests[kind as usize].load(Relaxed)
+    }
+
+    pub(crate) fn bytes_read(&self) -> u64 {
+        self.bytes_read.load(Relaxed)
+    }
+
+    pub(crate) fn bytes_written(&self) -> u64 {
+        self.bytes_written.load(Relaxed)
+    }
+
+    /// Swaps that lost a race.
+    pub(crate) fn conflicts(&self) -> u64 {
+        self.conflicts.load(Relaxed)
+    }
+
+    pub(super) fn add_request(&self, kind: Request) {
+        self.requests[kind as usize].fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn add_read(&self, bytes: usize) {
+        self.bytes_read.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(super) fn add_written(&self, bytes: usize) {
+        self.bytes_written.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(super) fn add_conflict(&self) {
+        self.conflicts.fetch_add(1, Relaxed);
+    }
+}
