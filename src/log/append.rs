@@ -1,0 +1,241 @@
+//! Appending: records are checked, placed and uploaded first, and committed only at the end.
+//!
+//! Memory is bounded whatever the number of partitions. A few busy ones stream into open segments.
+//! The others hold their records, and the fullest are written out when together they hold too much.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::input::Input;
+use super::lane::{Lane, Uploaded};
+use super::placement::Placement;
+use super::segment::{Column, record_bytes, record_schema};
+use super::{Topic, each};
+use crate::arrow::array::{AsArray, RecordBatch, UInt32Array};
+use crate::arrow::compute::{concat_batches, take_record_batch};
+use crate::{Error, ErrorKind, Result};
+
+/// A partition that holds this much begins to stream, if there is room for another that does.
+const STREAM_FROM_BYTES: usize = 8 << 20;
+
+/// What a streaming partition needs for its row groups and the parts of its upload.
+const STREAM_BYTES: usize = 48 << 20;
+
+/// Input is gathered until each partition's share is worth a batch, or to this size.
+const SHARE_ROWS: usize = 512;
+const GATHER_BYTES: usize = 16 << 20;
+
+/// Where the offsets of appended records come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OffsetMode {
+    /// The store gives them. An `offset` column is ignored.
+    #[default]
+    Assign,
+    /// From the `offset` column, ascending in each partition. One that is taken fails the append.
+    Keep,
+    /// As `Keep`, but records below a partition's next offset are left out. This is for mirrors:
+    /// any number may copy the same source, and crash, without losing or repeating a record.
+    SkipExisting,
+}
+
+/// How to append.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct AppendOptions {
+    /// Puts every record in this partition, whatever its `partition` column or key says.
+    pub partition: Option<i32>,
+    /// Where the offsets come from.
+    pub offsets: OffsetMode,
+    /// Makes the append safe to repeat with the same records: a partition that has this id among
+    /// its last 256 skips them.
+    pub id: Option<String>,
+}
+
+/// What an append did.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Appended {
+    /// The records that this call added.
+    pub records: u64,
+    /// The records that were there already, by their id or their offsets.
+    pub skipped: u64,
+    /// Where the records are, by partition.
+    pub partitions: Vec<AppendedRange>,
+}
+
+/// An append's records in one partition. Assigned offsets are consecutive and in input order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct AppendedRange {
+    /// The partition's number.
+    pub partition: i32,
+    /// The offset of the first record.
+    pub first_offset: i64,
+    /// The offset of the last record.
+    pub last_offset: i64,
+    /// The records that this call added: none, where an earlier one with the same id did.
+    pub records: u64,
+}
+
+/// An append of any size, in bounded memory. Dropping it appends nothing.
+pub struct Appender {
+    topic: Topic,
+    options: AppendOptions,
+    input: Input,
+    /// Checked batches that are not split yet, and the partition of each of their rows.
+    gathered: Vec<RecordBatch>,
+    gathered_bytes: usize,
+    placed: Vec<i32>,
+    lanes: BTreeMap<i32, Lane>,
+    /// A write failed or was cancelled, so some of its records may be missing.
+    broken: bool,
+}
+
+impl Topic {
+    /// Appends one batch. See [`Appender::write`] for its columns, and [`Appender::commit`] for
+    /// what is promised.
+    pub async fn append(&self, batch: RecordBatch, options: AppendOptions) -> Result<Appended> {
+        let mut appender = self.appender(options);
+        appender.write(batch).await?;
+        appender.commit().await
+    }
+
+    /// Begins an append of many batches.
+    pub fn appender(&self, options: AppendOptions) -> Appender {
+        Appender {
+            topic: self.clone(),
+            input: Input::new(Placement::new(self, options.partition), options.offsets),
+            options,
+            gathered: Vec::new(),
+            gathered_bytes: 0,
+            placed: Vec::new(),
+            lanes: BTreeMap::new(),
+            broken: false,
+        }
+    }
+}
+
+impl Appender {
+    /// Adds records. After an error the append can only be dropped.
+    ///
+    /// | column | type | if NULL or absent |
+    /// |---|---|---|
+    /// | `value` | any binary or string | NULL is a tombstone; the column is required |
+    /// | `key` | any binary or string | no key |
+    /// | `timestamp` | a timestamp, or epoch milliseconds | the present time |
+    /// | `headers` | a list of structs of `key` and `value` | no headers |
+    /// | `partition` | an integer | as Kafka's Java client places the key; 0 without one |
+    /// | `offset` | an integer | see [`OffsetMode`] |
+    ///
+    /// An `appended_at` column is ignored, and any other is refused. A record has at most 64 MiB.
+    pub async fn write(&mut self, batch: RecordBatch) -> Result<()> {
+        self.check()?;
+        self.broken = true;
+        let records = self.input.accept(&batch, self.topic.store().now(), &mut self.placed)?;
+        self.gathered_bytes += record_bytes(&records).sum::<usize>();
+        self.gathered.push(records);
+        if self.placed.len() >= SHARE_ROWS * self.topic.partitions() as usize
+            || self.gathered_bytes >= GATHER_BYTES
+        {
+            self.split()?;
+            self.relieve().await?;
+        }
+        self.broken = false;
+        Ok(())
+    }
+
+    /// Makes the records durable and visible.
+    ///
+    /// Each partition takes all of its records or none, and none does before all are uploaded. But
+    /// there is no transaction across partitions: after a crash or a failure of the store, some may
+    /// have theirs. Give [`AppendOptions::id`] to make repeating the append safe.
+    pub async fn commit(mut self) -> Result<Appended> {
+        self.check()?;
+        self.split()?;
+        let given: u64 = self.lanes.values().map(Lane::records).sum();
+        let uploads = each(self.lanes.into_values().map(Lane::upload).collect()).await?;
+        let several = uploads.len() > 1;
+        let committed = each(uploads.into_iter().map(Uploaded::commit).collect()).await;
+        let partitions: Vec<_> = match committed {
+            Ok(ranges) => ranges.into_iter().flatten().collect(),
+            Err(error) if several => {
+                // A conflict promises that nothing changed, which is true only of its partition.
+                let conflict = error.kind() == ErrorKind::Conflict;
+                let kind = if conflict { ErrorKind::Io } else { error.kind() };
+                let rest = "other partitions may have their records: only an append with an id is \
+                            safe to repeat";
+                return Err(Error::new(kind, format!("{error} ({rest})")));
+            }
+            Err(error) => return Err(error),
+        };
+        let records = partitions.iter().map(|range| range.records).sum();
+        Ok(Appended { records, skipped: given - records, partitions })
+    }
+
+    fn check(&self) -> Result<()> {
+        if self.broken {
+            return Err(Error::invalid(
+                "an earlier write of this append failed; nothing was appended",
+            ));
+        }
+        if self.options.id.as_deref() == Some("") {
+            return Err(Error::invalid("an append's id cannot be empty"));
+        }
+        self.options.partition.map_or(Ok(()), |index| self.topic.partition(index).map(drop))
+    }
+
+    /// Hands the gathered records to their partitions.
+    fn split(&mut self) -> Result<()> {
+        let batch = concat_batches(&record_schema(), &std::mem::take(&mut self.gathered))?;
+        self.gathered_bytes = 0;
+        let mut shares = vec![Vec::new(); self.topic.partitions() as usize];
+        for (row, partition) in self.placed.drain(..).enumerate() {
+            shares[partition as usize].push(row as u32);
+        }
+        for (index, rows) in (0..).zip(shares).filter(|(_, rows)| !rows.is_empty()) {
+            let share =
+                if rows.len() == batch.num_rows() { batch.clone() } else { pick(&batch, rows)? };
+            let partition = self.topic.partition(index)?;
+            let new = || Lane::new(&self.topic, partition, &self.options);
+            self.lanes.entry(index).or_insert_with(new).hold(share);
+        }
+        Ok(())
+    }
+
+    /// Writes out enough of what the partitions hold to stay within the memory limit.
+    async fn relieve(&mut self) -> Result<()> {
+        let budget = (self.topic.store().memory() / 4).clamp(16 << 20, 512 << 20) as usize;
+        let streaming = self.lanes.values().filter(|lane| lane.is_streaming()).count();
+        let mut room = (budget / STREAM_BYTES).max(1).saturating_sub(streaming);
+        let mut holding = Vec::new();
+        for lane in self.lanes.values_mut() {
+            if lane.is_streaming() {
+                lane.stream().await?;
+            } else if room > 0 && lane.held_bytes() >= STREAM_FROM_BYTES {
+                room -= 1;
+                lane.stream().await?;
+            } else {
+                holding.push(lane);
+            }
+        }
+        if holding.iter().map(|lane| lane.held_bytes()).sum::<usize>() > budget {
+            holding.sort_by_key(|lane| std::cmp::Reverse(lane.held_bytes()));
+            holding.truncate(holding.len().div_ceil(4));
+            each(holding.into_iter().map(Lane::spill).collect()).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Some rows of a batch, in buffers of their own: a rare partition must not pin all the input.
+fn pick(batch: &RecordBatch, rows: Vec<u32>) -> Result<RecordBatch> {
+    let (schema, mut columns, _) = take_record_batch(batch, &UInt32Array::from(rows))?.into_parts();
+    for column in [Column::Key, Column::Value] {
+        let column = &mut columns[column as usize];
+        *column = Arc::new(column.as_binary_view().gc());
+    }
+    Ok(RecordBatch::try_new(schema, columns)?)
+}

@@ -1,0 +1,249 @@
+//! `topics/<name>.json`: creating, finding, changing and deleting topics.
+//!
+//! The file is only ever swapped, never removed, so a stalled creator cannot mistake the present
+//! for the past. HEADs are written before the file that names them, so a missing HEAD is always
+//! damage. They are marked deleted after the file says so, and before the name is used again.
+
+use object_store::path::Path;
+use serde::{Deserialize, Serialize};
+
+use super::head::{Deletion, Head};
+use super::topic::{deleted, validate_name};
+use super::{Partition, Store, Topic, TopicConfig, document, each};
+use crate::store::Version;
+use crate::{Error, ErrorKind, Result};
+
+/// What the store knows under one name.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Entry {
+    name: String,
+    nonce: String,
+    pub topic: Option<TopicConfig>,
+    pub deleted: Option<DeletedTopic>,
+    #[serde(skip)]
+    version: Option<Version>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct DeletedTopic {
+    pub incarnation: String,
+    partitions: i32,
+    pub deletion: Deletion,
+}
+
+impl Entry {
+    /// The configuration, if the name stands for this incarnation.
+    pub fn config_of(&self, incarnation: &str) -> Option<&TopicConfig> {
+        self.topic.as_ref().filter(|config| config.incarnation == incarnation)
+    }
+
+    /// Replaces the version that was read. See [`Store::swap`].
+    pub async fn swap(mut self, store: &Store) -> Result<bool> {
+        self.nonce = store.random().hex();
+        store.swap(&entry_path(&self.name), document::encode(&self)?, self.version.as_ref()).await
+    }
+}
+
+impl Store {
+    /// Opens a topic, or fails with [`ErrorKind::NotFound`].
+    pub async fn topic(&self, name: &str) -> Result<Topic> {
+        let (defaults, entry) = futures::join!(self.read_defaults(), self.entry(name));
+        let (defaults, _) = defaults?;
+        let config = entry?.topic.ok_or_else(|| self.no_topic(name))?;
+        Ok(Topic::new(self, name, config, defaults))
+    }
+
+    /// Every topic, by name. An object in `topics/` that is not a topic is logged and passed over.
+    pub async fn topics(&self) -> Result<Vec<Topic>> {
+        let mut topics = Vec::new();
+        for (_, topic) in self.catalog().await? {
+            match topic {
+                Ok(topic) => topics.push(topic),
+                Err(error) if error.is_retryable() => return Err(error),
+                Err(error) => tracing::warn!("{error}"),
+            }
+        }
+        Ok(topics)
+    }
+
+    /// Every name in use, in order, with its topic or the reason why that cannot be read.
+    pub(crate) async fn catalog(&self) -> Result<Vec<(String, Result<Topic>)>> {
+        let (defaults, _) = self.read_defaults().await?;
+        let listed = self.objects().list(&Path::from("topics")).await?;
+        let mut names: Vec<_> = listed
+            .iter()
+            .filter_map(|object| object.path.as_ref().strip_prefix("topics/"))
+            .filter_map(|file| file.strip_suffix(".json"))
+            .filter(|name| validate_name("topic", name).is_ok())
+            .collect();
+        names.sort_unstable();
+        let reads = names.iter().map(|name| async move { Ok(self.entry(name).await) });
+        let entries = each(reads.collect()).await?;
+        let topics = names.into_iter().zip(entries).filter_map(|(name, entry)| {
+            let config = entry.map(|entry| entry.topic).transpose()?;
+            let topic = config.map(|config| Topic::new(self, name, config, defaults.clone()));
+            Some((name.to_owned(), topic))
+        });
+        Ok(topics.collect())
+    }
+
+    /// Deletes a topic at once for readers and writers. The collector removes its records after the
+    /// grace period, except those that a fork still needs.
+    pub async fn delete_topic(&self, name: &str) -> Result<()> {
+        let mut target = None;
+        loop {
+            let (defaults, _) = self.read_defaults().await?;
+            let mut entry = self.entry(name).await?;
+            let Some(config) = entry.topic.take() else {
+                // Also finishes a deletion that was cut short.
+                self.bury(entry.deleted).await?;
+                return target.map(drop).ok_or_else(|| self.no_topic(name));
+            };
+            if *target.get_or_insert_with(|| config.incarnation.clone()) != config.incarnation {
+                return Ok(());
+            }
+            let grace = Topic::new(self, name, config.clone(), defaults).settings().grace();
+            let deletion = Deletion { at: self.now(), grace };
+            let TopicConfig { incarnation, partitions, .. } = config;
+            entry.deleted = Some(DeletedTopic { incarnation, partitions, deletion });
+            entry.swap(self).await?;
+        }
+    }
+
+    /// Creates a topic without looking into its schema or policy.
+    pub(crate) async fn insert_topic(&self, name: &str, config: TopicConfig) -> Result<Topic> {
+        loop {
+            let fresh = TopicConfig { version: 1, policy_version: 1, ..config.clone() };
+            let (topic, entry) = self.propose(name, fresh).await?;
+            let created = topic.create_heads(0).await?;
+            if created && topic.publish(entry).await? {
+                return Ok(topic);
+            }
+        }
+    }
+
+    /// A new incarnation that nobody can see yet, and the vacant entry to publish it in.
+    pub(super) async fn propose(&self, name: &str, config: TopicConfig) -> Result<(Topic, Entry)> {
+        validate_name("topic", name)?;
+        config.validate()?;
+        let defaults = self.create().await?;
+        let mut entry = self.entry(name).await?;
+        if entry.topic.is_some() {
+            let message = format!("topic {name} already exists");
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        match self.bury(entry.deleted.take()).await {
+            Err(error) if error.kind() == ErrorKind::Corrupt => tracing::warn!("{error}"),
+            buried => buried?,
+        }
+        let config = TopicConfig { incarnation: self.random().hex(), ..config };
+        Ok((Topic::new(self, name, config, defaults), entry))
+    }
+
+    pub(super) async fn entry(&self, name: &str) -> Result<Entry> {
+        validate_name("topic", name)?;
+        let path = entry_path(name);
+        match document::read::<Entry>(self.objects(), &path).await? {
+            None => Ok(Entry { name: name.into(), ..Entry::default() }),
+            Some((entry, version)) if entry.name == name => {
+                Ok(Entry { version: Some(version), ..entry })
+            }
+            Some((entry, _)) => Err(Error::corrupt(format!(
+                "{} describes topic {}, not {name}: it is a copy, or the file system ignores case",
+                self.objects().url(&path),
+                entry.name
+            ))),
+        }
+    }
+
+    /// Marks the HEADs of a deleted topic.
+    async fn bury(&self, topic: Option<DeletedTopic>) -> Result<()> {
+        let Some(DeletedTopic { incarnation, partitions, deletion }) = topic else { return Ok(()) };
+        let mark = |partition: Partition| async move {
+            loop {
+                let mut revision = partition.read().await?;
+                if !revision.delete(deletion) || revision.commit().await? {
+                    return Ok(());
+                }
+            }
+        };
+        let partitions = (0..partitions).map(|index| Partition::new(self, &incarnation, index));
+        each(partitions.map(mark).collect()).await.map(drop)
+    }
+
+    fn no_topic(&self, name: &str) -> Error {
+        let store = self.objects().url(&Path::default());
+        let message = format!(
+            "topic {name} does not exist in {store}; `lithify topic list` shows those that do"
+        );
+        Error::new(ErrorKind::NotFound, message)
+    }
+}
+
+impl Topic {
+    /// Changes the configuration without looking into its schema or policy. No pass that began
+    /// under the old one commits once this has returned. `change` may run on its own result.
+    pub(crate) async fn update(
+        &self,
+        change: impl Fn(&mut TopicConfig) -> Result<()>,
+    ) -> Result<Self> {
+        let (store, name) = (self.store(), self.name());
+        loop {
+            let (defaults, _) = store.read_defaults().await?;
+            let mut entry = store.entry(name).await?;
+            let old = entry.config_of(&self.config().incarnation).ok_or_else(|| deleted(name))?;
+            let mut config = old.clone();
+            change(&mut config)?;
+            config.validate()?;
+            if config.partitions < old.partitions {
+                return Err(Error::invalid(format!(
+                    "topic {name} has {} partitions, and partitions can only be added",
+                    old.partitions
+                )));
+            }
+            config.incarnation.clone_from(&old.incarnation);
+            config.version = old.version + 1;
+            let same_policy = config.policy.as_ref().map(|policy| &policy.text)
+                == old.policy.as_ref().map(|policy| &policy.text);
+            config.policy_version = if same_policy { old.policy_version } else { config.version };
+
+            let topic = Self::new(store, name, config.clone(), defaults);
+            // A HEAD that is there already is the empty one of an earlier try.
+            topic.create_heads(old.partitions).await?;
+            entry.topic = Some(config);
+            if entry.swap(store).await? {
+                topic.announce().await?;
+                return Ok(topic);
+            }
+        }
+    }
+
+    /// Writes empty HEADs from partition `first` on, and says whether all of them are new.
+    async fn create_heads(&self, first: i32) -> Result<bool> {
+        let create = |partition: Partition| async move {
+            let head = Head::new(self.name(), self.store().now());
+            let mut revision = partition.create(head);
+            // A version that is not published yet may never be: it must fence nobody.
+            if first == 0 {
+                revision.head.adopt(self);
+            }
+            revision.commit().await
+        };
+        let added = self.select(None)?.into_iter().skip(first as usize);
+        Ok(each(added.map(create).collect()).await?.into_iter().all(|created| created))
+    }
+
+    /// Makes the name stand for this incarnation, if `entry` is still what the store holds.
+    pub(super) async fn publish(&self, mut entry: Entry) -> Result<bool> {
+        entry.topic = Some(self.config().clone());
+        if entry.swap(self.store()).await? {
+            return Ok(true);
+        }
+        let entry = self.store().entry(self.name()).await?;
+        Ok(entry.config_of(&self.config().incarnation).is_some())
+    }
+}
+
+fn entry_path(name: &str) -> Path {
+    Path::from(format!("topics/{name}.json"))
+}

@@ -1,0 +1,207 @@
+//! Checkpoints: named snapshots that the collector leaves whole.
+//!
+//! One is active, then released, then forgotten, and each step is a commit. Expiry is no exception:
+//! a checkpoint whose lease has run out can be read and renewed until a swap releases it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::commit::Revision;
+use super::head::{Checkpoint, Contents};
+use super::topic::validate_name;
+use super::{Partition, Snapshot, Topic, each};
+use crate::{Error, ErrorKind, Result};
+
+/// Keeps HEAD small. Released checkpoints count until they are forgotten.
+const MAX_CHECKPOINTS: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub(crate) struct CheckpointInfo {
+    /// `fork:<topic>` for the pin of a fork.
+    pub name: String,
+    /// `active` or `released`.
+    pub state: &'static str,
+    /// The topic that this is the pin of.
+    pub fork: Option<String>,
+    pub created_at: i64,
+    pub expires_at: Option<i64>,
+    pub released_at: Option<i64>,
+    /// The next offset in each partition.
+    pub offsets: BTreeMap<i32, i64>,
+}
+
+impl Checkpoint {
+    fn is_active(&self, name: &str) -> bool {
+        !self.fork && self.name == name && self.released_at.is_none()
+    }
+
+    /// Releases the checkpoint if its lease has run out, and says whether it did.
+    pub fn expire(&mut self, now: i64) -> bool {
+        let expired = self.released_at.is_none() && self.expires_at.is_some_and(|at| at <= now);
+        if expired {
+            self.released_at = Some(now);
+        }
+        expired
+    }
+
+    fn info(&self, partition: i32) -> CheckpointInfo {
+        CheckpointInfo {
+            name: format!("{}{}", if self.fork { "fork:" } else { "" }, self.name),
+            state: if self.released_at.is_some() { "released" } else { "active" },
+            fork: self.fork.then(|| self.name.clone()),
+            created_at: self.created_at,
+            expires_at: self.expires_at,
+            released_at: self.released_at,
+            offsets: [(partition, self.next_offset)].into(),
+        }
+    }
+}
+
+impl Snapshot {
+    /// The checkpoints and pins that this partition has not forgotten, oldest first.
+    pub fn checkpoints(&self) -> Vec<CheckpointInfo> {
+        self.head().checkpoints.iter().map(|found| found.info(self.partition())).collect()
+    }
+}
+
+impl Revision {
+    /// Adds `checkpoint`, to keep `contents`: the present ones or another checkpoint's.
+    pub fn add_checkpoint(&mut self, checkpoint: &Checkpoint, contents: &Contents) -> Result<()> {
+        if self.head.checkpoints.len() >= MAX_CHECKPOINTS {
+            return Err(Error::invalid(format!(
+                "{}: a partition has at most {MAX_CHECKPOINTS} checkpoints and forks; release some, \
+                 and `lithify gc` forgets them after gc.grace.ms",
+                self.place()
+            )));
+        }
+        let (manifest, next_offset) = (self.stage(contents)?, contents.next_offset);
+        self.head.checkpoints.push(Checkpoint { manifest, next_offset, ..checkpoint.clone() });
+        Ok(())
+    }
+
+    /// This partition's part of a checkpoint. A partition that was added later has none.
+    pub async fn contents_at(&self, checkpoint: &Checkpoint) -> Result<Contents> {
+        if self.partition.index() >= checkpoint.partitions {
+            return Ok(Contents::default());
+        }
+        let name = &checkpoint.name;
+        let is_part = |part: &&Checkpoint| part.id == checkpoint.id && part.is_active(name);
+        let Some(part) = self.head.checkpoints.iter().find(is_part) else {
+            let message = format!(
+                "checkpoint {name} was released, or its creation was cut short; release it and \
+                 create it again"
+            );
+            return Err(Error::new(ErrorKind::NotFound, message).at(self.place()));
+        };
+        Ok(Contents::clone(&*self.manifest(&part.manifest).await?))
+    }
+}
+
+impl Topic {
+    /// Keeps every partition as it is now readable under `name`, until the checkpoint is released
+    /// or, after `ttl`, expires. Each partition is caught at a moment of its own.
+    pub async fn create_checkpoint(&self, name: &str, ttl: Option<Duration>) -> Result<()> {
+        validate_name("checkpoint", name)?;
+        let topic = self.reload().await?;
+        let expires_at = ttl.map(|ttl| self.after(ttl));
+        let checkpoint =
+            &Checkpoint { expires_at, ..topic.new_checkpoint(name, self.store().random().hex()) };
+        let create = |partition: Partition| async move {
+            loop {
+                let mut revision = partition.open().await?;
+                let mut others = revision.head.checkpoints.iter_mut();
+                if others.any(|other| other.is_active(name) && !other.expire(checkpoint.created_at))
+                {
+                    let message = format!("topic {} already has a checkpoint {name}", self.name());
+                    return Err(Error::new(ErrorKind::AlreadyExists, message));
+                }
+                revision.add_checkpoint(checkpoint, &revision.head.contents.clone())?;
+                if revision.commit().await? {
+                    return Ok(());
+                }
+            }
+        };
+        // Partition 0 decides between two that want the same name.
+        create(topic.partition(0)?).await?;
+        each(topic.select(None)?.into_iter().skip(1).map(create).collect()).await.map(drop)
+    }
+
+    /// Makes an active checkpoint last for `ttl` from now.
+    pub async fn renew_checkpoint(&self, name: &str, ttl: Duration) -> Result<()> {
+        let expires_at = Some(self.after(ttl));
+        self.change_checkpoint(name, &|checkpoint| checkpoint.expires_at = expires_at).await?;
+        // The collector may have released some partitions first.
+        self.snapshots(Some(name)).await.map(drop)
+    }
+
+    /// Ends a checkpoint. Readers that are under way have `gc.grace.ms` to finish.
+    pub async fn release_checkpoint(&self, name: &str) -> Result<()> {
+        let now = Some(self.store().now());
+        self.change_checkpoint(name, &|checkpoint| checkpoint.released_at = now).await
+    }
+
+    /// The checkpoints and pins that are not forgotten, oldest first.
+    pub(crate) async fn checkpoints(&self) -> Result<Vec<CheckpointInfo>> {
+        let mut all = BTreeMap::new();
+        for snapshot in self.snapshots(None).await? {
+            for part in &snapshot.head().checkpoints {
+                let key = (part.created_at, part.name.clone(), part.id.clone());
+                let info = all.entry(key).or_insert_with(|| part.info(snapshot.partition()));
+                info.offsets.insert(snapshot.partition(), part.next_offset);
+                if part.released_at.is_none() {
+                    (info.state, info.released_at) = ("active", None);
+                }
+            }
+        }
+        Ok(all.into_values().collect())
+    }
+
+    /// The first partition's part of an active checkpoint, which names the others.
+    pub(super) async fn find_checkpoint(&self, name: &str) -> Result<Checkpoint> {
+        validate_name("checkpoint", name)?;
+        let checkpoints = self.partition(0)?.open().await?.head.checkpoints;
+        checkpoints.into_iter().find(|c| c.is_active(name)).ok_or_else(|| self.no_checkpoint(name))
+    }
+
+    pub(super) fn new_checkpoint(&self, name: &str, id: String) -> Checkpoint {
+        let (partitions, created_at) = (self.partitions(), self.store().now());
+        Checkpoint { name: name.into(), id, partitions, created_at, ..Checkpoint::default() }
+    }
+
+    async fn change_checkpoint(
+        &self,
+        name: &str,
+        change: &(dyn Fn(&mut Checkpoint) + Sync),
+    ) -> Result<()> {
+        validate_name("checkpoint", name)?;
+        let apply = |partition: Partition| async move {
+            loop {
+                let mut revision = partition.open().await?;
+                match revision.head.checkpoints.iter_mut().find(|c| c.is_active(name)) {
+                    Some(checkpoint) => change(checkpoint),
+                    None => return Ok(false),
+                }
+                if revision.commit().await? {
+                    return Ok(true);
+                }
+            }
+        };
+        let partitions = self.reload().await?.select(None)?;
+        let found = each(partitions.into_iter().map(apply).collect()).await?.contains(&true);
+        if found { Ok(()) } else { Err(self.no_checkpoint(name)) }
+    }
+
+    fn after(&self, ttl: Duration) -> i64 {
+        self.store().now().saturating_add(ttl.as_millis().try_into().unwrap_or(i64::MAX))
+    }
+
+    fn no_checkpoint(&self, name: &str) -> Error {
+        let topic = self.name();
+        let message = format!(
+            "topic {topic} has no active checkpoint {name}; see `lithify checkpoint list {topic}`"
+        );
+        Error::new(ErrorKind::NotFound, message)
+    }
+}

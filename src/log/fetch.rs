@@ -1,0 +1,283 @@
+//! Reading the log: partition after partition, a row group at a time.
+
+use std::collections::BTreeMap;
+
+use super::position::Place;
+use super::segment::{Column, Records, Segment, SegmentReader, record_bytes};
+use super::topic::validate_name;
+use super::{Position, Snapshot, Topic, each};
+use crate::arrow::array::RecordBatch;
+use crate::{Error, ErrorKind, Result};
+
+/// Where a read begins.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub enum Start {
+    /// At the log start.
+    #[default]
+    Earliest,
+    /// At the first record from this offset on. Nothing is checked, but a doubt brings a warning.
+    Offset(i64),
+    /// Where an earlier read ended.
+    Position(Position),
+    /// At a named position in the store, or at the log start if there is none of that name yet.
+    Cursor(String),
+}
+
+/// What to read. The default is every record of every partition.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct FetchOptions {
+    /// Only this partition.
+    pub partition: Option<i32>,
+    /// Where to begin.
+    pub start: Start,
+    /// Read this checkpoint instead of the present log.
+    pub at: Option<String>,
+    /// Stop after this many records.
+    pub max_records: Option<u64>,
+    /// Stop before the records exceed this size, uncompressed. The first record is returned
+    /// whatever its size, so that a reader always gets on.
+    pub max_bytes: Option<u64>,
+}
+
+/// The result of [`Topic::fetch`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Fetched {
+    /// Batches of records with their partition, as [`Reader::next`] gives them.
+    pub batches: Vec<(i32, RecordBatch)>,
+    /// Where to go on.
+    pub position: Position,
+    /// Doubts about a [`Start::Offset`].
+    pub warnings: Vec<String>,
+}
+
+/// Streams records from a snapshot of each partition.
+pub struct Reader {
+    topic: Topic,
+    options: FetchOptions,
+    snapshots: Vec<Snapshot>,
+    /// The index of the snapshot that is being read, and its open segment.
+    current: usize,
+    segment: Option<(String, SegmentReader)>,
+    position: Position,
+    /// The places that this reader found or left in its cursor, and when they were stored.
+    stored: BTreeMap<i32, (Place, i64)>,
+    records: u64,
+    bytes: u64,
+    full: bool,
+    warnings: Vec<String>,
+}
+
+impl Topic {
+    /// Reads records into memory, up to the limits in `options`. It moves no cursor: see
+    /// [`Reader::commit`].
+    pub async fn fetch(&self, options: FetchOptions) -> Result<Fetched> {
+        let mut reader = self.reader(options).await?;
+        let mut batches = Vec::new();
+        while let Some(batch) = reader.next().await? {
+            batches.push(batch);
+        }
+        Ok(Fetched { batches, position: reader.position, warnings: reader.warnings })
+    }
+
+    /// Starts to read. A position or cursor that no longer holds in any partition is refused here,
+    /// before any record is returned.
+    pub async fn reader(&self, options: FetchOptions) -> Result<Reader> {
+        let incarnation = self.config().incarnation.clone();
+        let mut position = Position { incarnation, places: BTreeMap::new() };
+        match &options.start {
+            Start::Position(given) if given.incarnation != position.incarnation => {
+                let message = format!(
+                    "the position belongs to another topic, or to a topic {} that was deleted; \
+                     start again from the beginning",
+                    self.name()
+                );
+                return Err(Error::new(ErrorKind::PositionRefused, message));
+            }
+            Start::Position(given) => position = given.clone(),
+            Start::Offset(offset @ ..0) => {
+                return Err(Error::invalid(format!("an offset is 0 or more, not {offset}")));
+            }
+            Start::Cursor(_) if options.at.is_some() => {
+                return Err(Error::invalid("a cursor follows the present log, not a checkpoint"));
+            }
+            Start::Cursor(name) => validate_name("cursor", name)?,
+            Start::Earliest | Start::Offset(_) => {}
+        }
+        let mut reader = Reader {
+            topic: self.clone(),
+            options,
+            snapshots: Vec::new(),
+            current: 0,
+            segment: None,
+            position,
+            stored: BTreeMap::new(),
+            records: 0,
+            bytes: 0,
+            full: false,
+            warnings: Vec::new(),
+        };
+        reader.load().await?;
+        Ok(reader)
+    }
+}
+
+impl Reader {
+    /// The next records of one partition in offset order, or `None` at the end or at a limit.
+    ///
+    /// The columns are `offset`, `timestamp`, `key`, `value`, `headers` and `appended_at`. A reader
+    /// that outlasts its snapshot goes on in the present log, if its position holds there.
+    pub async fn next(&mut self) -> Result<Option<(i32, RecordBatch)>> {
+        while !self.is_full()
+            && let Some(snapshot) = self.snapshots.get(self.current).cloned()
+        {
+            let partition = snapshot.partition();
+            let from = self.position.offset(partition).unwrap_or(0);
+            let advance = |position: &mut Position, to: i64| {
+                position.places.insert(partition, snapshot.head().contents.place(to));
+            };
+            let Some(segment) = snapshot.segments_from(from).first() else {
+                advance(&mut self.position, from.max(snapshot.next_offset()));
+                self.current += 1;
+                continue;
+            };
+            match self.read(segment, from).await {
+                Ok(batch) => {
+                    let batch = self.within_limits(&batch);
+                    if let Some(last) = Records::new(&batch).offsets.last() {
+                        advance(&mut self.position, last + 1);
+                        return Ok(Some((partition, batch)));
+                    }
+                }
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    let at = self.options.at.as_deref();
+                    let later = self.topic.read_snapshots(Some(partition), at).await?.remove(0);
+                    if later.segments().contains(segment) {
+                        return Err(Error::corrupt(error).at(self.place(partition)));
+                    }
+                    self.resume(&later)?;
+                    self.snapshots[self.current] = later;
+                }
+                Err(error) => return Err(error.at(self.place(partition))),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Looks again for records and partitions, so that [`Self::next`] can follow the log.
+    pub async fn refresh(&mut self) -> Result<()> {
+        self.topic = self.topic.reload().await?;
+        self.load().await
+    }
+
+    /// Whether a limit has been reached.
+    pub fn is_full(&self) -> bool {
+        self.full || Some(self.records) == self.options.max_records
+    }
+
+    /// Just past all that [`Self::next`] has returned.
+    pub fn position(&self) -> &Position {
+        &self.position
+    }
+
+    /// Hands over the doubts about a [`Start::Offset`].
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.warnings)
+    }
+
+    /// Moves the cursor that the reader started at, if any, to its position. Call this once the
+    /// records are safe: after a crash, those that were read since come again.
+    pub async fn commit(&mut self) -> Result<()> {
+        let Start::Cursor(name) = &self.options.start else { return Ok(()) };
+        // A follower of an idle log has to stay alive, but need not write at every look.
+        let now = self.topic.store().now();
+        let fresh_since = now.saturating_sub(60_000.min(self.topic.settings().cursor_expiry() / 2));
+        let mut moved = self.position.places.clone();
+        moved.retain(|partition, place| {
+            self.stored.get(partition).is_none_or(|(old, at)| old != place || *at < fresh_since)
+        });
+        let stores =
+            moved.iter().map(|(&index, &place)| self.topic.store_cursor(name, index, place));
+        each(stores.collect()).await?;
+        self.stored.extend(moved.into_iter().map(|(partition, place)| (partition, (place, now))));
+        Ok(())
+    }
+
+    async fn load(&mut self) -> Result<()> {
+        let FetchOptions { partition, at, .. } = &self.options;
+        let snapshots = self.topic.read_snapshots(*partition, at.as_deref()).await?;
+        snapshots.iter().try_for_each(|snapshot| self.resume(snapshot))?;
+        (self.snapshots, self.current) = (snapshots, 0);
+        Ok(())
+    }
+
+    /// Checks the reader's place in a partition against a snapshot, and brings it to that epoch.
+    fn resume(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let (partition, head) = (snapshot.partition(), snapshot.head());
+        let place = match (self.position.places.get(&partition), &self.options.start) {
+            (Some(&place), _) => place,
+            (None, Start::Cursor(name)) if let Some(cursor) = head.cursors.get(name) => {
+                self.stored.insert(partition, (cursor.place, cursor.updated_at));
+                cursor.place
+            }
+            (None, &Start::Offset(offset)) => {
+                let place = self.place(partition);
+                let warning = head.contents.warning(offset);
+                self.warnings.extend(warning.map(|warning| format!("{place}: {warning}")));
+                head.contents.place(offset)
+            }
+            (None, _) => head.contents.place(0),
+        };
+        if let Some(cause) = head.contents.refusal(place) {
+            let how = match &self.options.start {
+                Start::Cursor(name) => {
+                    format!(" with `lithify cursor set {} {name} 0`", self.topic.name())
+                }
+                _ => String::new(),
+            };
+            let message = format!("{cause}; discard what was read and start again{how}");
+            return Err(Error::new(ErrorKind::PositionRefused, message).at(self.place(partition)));
+        }
+        self.position.places.insert(partition, head.contents.place(place.offset));
+        Ok(())
+    }
+
+    /// The records from offset `from` to the end of their row group.
+    async fn read(&mut self, segment: &Segment, from: i64) -> Result<RecordBatch> {
+        let reader = match self.segment.take() {
+            Some((path, reader)) if path == segment.path => reader,
+            _ => SegmentReader::open(self.topic.store().objects(), segment).await?,
+        };
+        let group = reader.groups().partition_point(|group| group.last_offset < from);
+        let batch = reader.read(group, &Column::ALL, None).await?;
+        self.segment = Some((segment.path.clone(), reader));
+        Ok(from_offset(&batch, from))
+    }
+
+    /// Counts as much of `batch` against the limits as fits, and returns that.
+    fn within_limits(&mut self, batch: &RecordBatch) -> RecordBatch {
+        let before = self.records;
+        for bytes in record_bytes(batch) {
+            self.bytes += bytes as u64;
+            self.full =
+                self.records > 0 && self.options.max_bytes.is_some_and(|max| self.bytes > max);
+            if self.is_full() {
+                break;
+            }
+            self.records += 1;
+        }
+        batch.slice(0, (self.records - before) as usize)
+    }
+
+    fn place(&self, partition: i32) -> String {
+        format!("topic {}, partition {partition}", self.topic.name())
+    }
+}
+
+/// The records of `batch` from `offset` on.
+pub(super) fn from_offset(batch: &RecordBatch, offset: i64) -> RecordBatch {
+    let skipped = Records::new(batch).offsets.partition_point(|&found| found < offset);
+    batch.slice(skipped, batch.num_rows() - skipped)
+}

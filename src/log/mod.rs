@@ -1,0 +1,71 @@
+//! Topics, and the protocol that changes them safely.
+//!
+//! A partition is one mutable object, its HEAD, and the immutable segments and manifests that
+//! HEAD names. Every change is the same three steps, all in [`commit`]: read HEAD, check that the
+//! change still applies, and swap in the next HEAD if nobody else has. No step trusts a clock, a
+//! lease or a listing. Three checks make that enough:
+//!
+//! - **The floor.** An upload is named after the sequence number at which its job began. The
+//!   collector deletes only below the floor that it has committed, and no job commits from below
+//!   the floor, so a stalled writer cannot publish what the collector deleted.
+//! - **Receipts.** A swap that fails may have been applied. Each commit leaves its nonce in HEAD,
+//!   where the writer looks before it tries again, so nothing is applied twice.
+//! - **Live inputs.** A pass commits only if all that it read is still live, so it never
+//!   overwrites newer work or brings deleted records back.
+//!
+//! `docs/protocol.md` has the whole argument.
+
+mod append;
+mod catalog;
+mod checkpoint;
+mod collect;
+mod commit;
+mod cursor;
+mod document;
+mod fetch;
+mod fork;
+mod head;
+mod input;
+mod lane;
+mod manifest;
+mod marks;
+mod partition;
+mod pass;
+mod placement;
+mod position;
+pub(crate) mod segment;
+mod settings;
+mod snapshot;
+mod store;
+mod topic;
+mod truncate;
+mod undo;
+
+pub use append::{AppendOptions, Appended, AppendedRange, Appender, OffsetMode};
+pub(crate) use checkpoint::CheckpointInfo;
+pub(crate) use collect::{Collected, Reason, Reference};
+pub(crate) use cursor::CursorInfo;
+pub use fetch::{FetchOptions, Fetched, Reader, Start};
+pub(crate) use input::MAX_RECORD_BYTES;
+pub(crate) use partition::Partition;
+pub(crate) use pass::Pass;
+pub use position::Position;
+pub(crate) use settings::{Setting, SettingSource, SettingValue, Settings};
+pub use snapshot::Offsets;
+pub(crate) use snapshot::Snapshot;
+pub use store::Store;
+pub use topic::Topic;
+pub(crate) use topic::{MAX_PARTITIONS, PolicySource, TopicConfig};
+pub(crate) use undo::{UndoOutcome, Undone};
+
+use futures::StreamExt;
+
+/// How many partitions or manifests one operation works on at a time.
+const FAN_OUT: usize = 16;
+
+/// Runs every job to its end, a few at a time, and returns the results in order or the first error.
+/// One partition's failure thus neither cancels another's swap nor keeps the rest from their turn.
+async fn each<T>(jobs: Vec<impl Future<Output = crate::Result<T>>>) -> crate::Result<Vec<T>> {
+    let results: Vec<_> = futures::stream::iter(jobs).buffered(FAN_OUT).collect().await;
+    results.into_iter().collect()
+}

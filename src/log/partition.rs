@@ -1,0 +1,88 @@
+//! Where a partition's objects are, and what they are called.
+
+use std::sync::Arc;
+
+use object_store::path::Path;
+
+use super::Store;
+use super::segment::SegmentWriter;
+
+/// One partition of one incarnation, whether or not a topic still names it.
+#[derive(Clone)]
+pub(crate) struct Partition {
+    store: Store,
+    incarnation: Arc<str>,
+    index: i32,
+}
+
+impl Partition {
+    pub fn new(store: &Store, incarnation: &str, index: i32) -> Self {
+        Self { store: store.clone(), incarnation: incarnation.into(), index }
+    }
+
+    /// The incarnation and partition whose directory holds `path`.
+    pub fn owner_of(path: &str) -> Option<(&str, i32)> {
+        let (incarnation, rest) = path.strip_prefix("logs/")?.split_once('/')?;
+        let (digits, _) = rest.split_once('/')?;
+        let index = digits.parse().ok().filter(|index: &i32| index.to_string() == digits)?;
+        (is_hex(incarnation) && index >= 0).then_some((incarnation, index))
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub fn incarnation(&self) -> &str {
+        &self.incarnation
+    }
+
+    pub fn index(&self) -> i32 {
+        self.index
+    }
+
+    /// The path of an object in the partition's directory.
+    pub fn path(&self, name: &str) -> Path {
+        Path::from(format!("logs/{}/{}/{name}", self.incarnation, self.index))
+    }
+
+    pub fn head_path(&self) -> Path {
+        self.path("HEAD.json")
+    }
+
+    pub(super) fn manifest_path(&self, name: &str) -> Path {
+        self.path(&format!("manifests/{name}.json"))
+    }
+
+    pub(super) fn owns(&self, path: &str) -> bool {
+        Self::owner_of(path) == Some((self.incarnation(), self.index))
+    }
+
+    /// `<born>-<random>`, for a job that began at sequence number `born`.
+    pub(super) fn fresh_name(&self, born: i64) -> String {
+        format!("{born}-{}", self.store.random().hex())
+    }
+
+    /// When the job began that uploaded `path`, if that is a segment or manifest of this partition.
+    pub(super) fn born(&self, path: &str) -> Option<i64> {
+        let file = path.splitn(4, '/').nth(3).filter(|_| self.owns(path))?;
+        let name = |directory, extension| file.strip_prefix(directory)?.strip_suffix(extension);
+        born(name("segments/", ".parquet").or_else(|| name("manifests/", ".json"))?)
+    }
+
+    pub(super) fn segment_writer(&self, born: i64, segment_bytes: u64) -> SegmentWriter {
+        let this = self.clone();
+        let name = move || this.path(&format!("segments/{}.parquet", this.fresh_name(born)));
+        let objects = self.store.objects().clone();
+        SegmentWriter::new(objects, Box::new(name), segment_bytes, self.store.threads())
+    }
+}
+
+/// The sequence number in a name that [`Partition::fresh_name`] gave.
+pub(super) fn born(name: &str) -> Option<i64> {
+    let (born, random) = name.split_once('-')?;
+    born.parse().ok().filter(|_| !born.starts_with('+') && is_hex(random))
+}
+
+fn is_hex(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}

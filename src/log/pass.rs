@@ -1,0 +1,173 @@
+//! Committing a pass: what it must still find true, and how it rebases over later appends.
+
+use std::collections::HashSet;
+
+use super::commit::{Revision, check_floor, check_inputs, conflict};
+use super::head::{Contents, LastPass};
+use super::lane::numbered;
+use super::segment::{Column, Records, Segment, SegmentReader};
+use super::{Snapshot, Topic, undo};
+use crate::arrow::array::{AsArray, BooleanArray, RecordBatch};
+use crate::arrow::compute::filter_record_batch;
+use crate::arrow::datatypes::Int64Type;
+use crate::{Error, Result};
+
+/// What a pass has decided about one snapshot.
+#[derive(Debug, Default)]
+pub(crate) struct Pass {
+    pub now: i64,
+    /// The segments that it was decided on, which must still be live.
+    pub read: Vec<String>,
+    pub replaced: Vec<String>,
+    pub written: Vec<Segment>,
+    pub log_start: Option<i64>,
+    /// Keeps and merges have now seen every offset below this.
+    pub cleaned_to: Option<i64>,
+    /// Records were merged or deletion markers purged: positions in `low < p <= high` are void.
+    pub crossed: Option<(i64, i64)>,
+    /// Every live cursor must be at or past this.
+    pub cursors_past: Option<i64>,
+    /// Records to append, but for those whose key was appended since the snapshot.
+    pub inserts: Option<RecordBatch>,
+    /// Only small segments were combined, which is nothing for `undo` to take back.
+    pub housekeeping: bool,
+}
+
+impl Pass {
+    fn changes_records(&self) -> bool {
+        !(self.replaced.is_empty() && self.written.is_empty() && self.inserts.is_none())
+    }
+
+    fn changes(&self, contents: &Contents) -> bool {
+        self.changes_records()
+            || self.log_start > Some(contents.log_start)
+            || self.cleaned_to > Some(contents.cleaned.last().max(contents.log_start))
+    }
+}
+
+impl Topic {
+    /// Commits a pass in one swap, or fails with a conflict and changes nothing. With nothing to
+    /// change it leaves HEAD alone and returns `false`.
+    pub(crate) async fn commit_pass(&self, snapshot: &Snapshot, mut pass: Pass) -> Result<bool> {
+        pass.inserts.take_if(|inserts| inserts.num_rows() == 0);
+        if !pass.changes(&snapshot.head().contents) {
+            return Ok(false);
+        }
+        let mut compared_to = snapshot.next_offset();
+        loop {
+            let mut revision = snapshot.location().open().await?;
+            self.check_pass(&revision, snapshot, &pass)?;
+            let live = revision.live().await?;
+            check_inputs(&live, pass.read.iter().chain(&pass.replaced))?;
+            revision.head.adopt(self);
+
+            if let Some(inserts) = pass.inserts.take() {
+                pass.inserts = self.without_appended_keys(inserts, &live, compared_to).await?;
+                compared_to = revision.head.contents.next_offset;
+            }
+            if !pass.changes(&revision.head.contents) {
+                return Ok(false);
+            }
+            self.apply_pass(&mut revision, live, &pass).await?;
+            if revision.commit().await? {
+                return Ok(true);
+            }
+        }
+    }
+
+    fn check_pass(&self, revision: &Revision, snapshot: &Snapshot, pass: &Pass) -> Result<()> {
+        let (head, planned) = (&revision.head, snapshot.config());
+        check_floor(head, snapshot.sequence())?;
+        if head.config.topic > planned.topic || head.config.store > planned.store {
+            return Err(conflict("the policy or settings changed during the pass"));
+        }
+        // An undo can bring back segments without replacing any that the pass read.
+        if head.undone > snapshot.sequence() {
+            return Err(conflict("an undo came during the pass"));
+        }
+        let mut cursors = head.live_cursors(pass.now, self.settings().cursor_expiry());
+        if let Some((name, _)) = cursors.find(|(_, c)| Some(c.place.offset) < pass.cursors_past) {
+            return Err(conflict(&format!("cursor {name} was set back during the pass")));
+        }
+        if pass.inserts.is_none() {
+            return Ok(());
+        }
+        // Another pass may have made the same inserts, or compacted away a key appended since.
+        if head.last_pass.is_some_and(|last| last.sequence > snapshot.sequence()) {
+            return Err(conflict("another pass committed first"));
+        }
+        if head.mirrored {
+            return Err(Error::invalid(
+                "the policy inserts records, which would take offsets that the mirror's source has \
+                 yet to give; let the source expire them, or mirror under another policy",
+            ));
+        }
+        Ok(())
+    }
+
+    async fn apply_pass(
+        &self,
+        revision: &mut Revision,
+        live: Vec<Segment>,
+        pass: &Pass,
+    ) -> Result<()> {
+        let before = revision.head.contents.clone();
+        let mut written = pass.written.clone();
+        if let Some(inserts) = &pass.inserts {
+            let (born, segment_bytes) = (revision.head.sequence, self.settings().segment_bytes());
+            let mut writer = revision.partition.segment_writer(born, segment_bytes);
+            writer.write(numbered(inserts, before.next_offset)?).await?;
+            written.extend(writer.finish().await?);
+            revision.head.contents.next_offset += inserts.num_rows() as i64;
+        }
+        revision.head.contents.log_start = before.log_start.max(pass.log_start.unwrap_or(0));
+
+        let replaced: HashSet<_> = pass.replaced.iter().collect();
+        let (replaced, kept): (Vec<_>, Vec<_>) =
+            live.into_iter().partition(|segment| replaced.contains(&segment.path));
+        let span = undo::span(replaced.iter().chain(&written));
+        revision.set_live(kept.into_iter().chain(written).collect()).await?;
+        if pass.housekeeping {
+            return Ok(());
+        }
+
+        if let Some(span) = span {
+            revision.allow_undo(before, span)?;
+        }
+        let head = &mut revision.head;
+        if let Some((low, high)) = pass.crossed {
+            head.cross(low, high);
+        }
+        head.contents.cleaned.push(pass.cleaned_to.unwrap_or(0), pass.now);
+        let (sequence, config) = (head.sequence + 1, head.config);
+        head.last_pass = Some(LastPass { at: pass.now, sequence, config });
+        Ok(())
+    }
+
+    /// The rows of `inserts` whose key no record from offset `from` on has, if there are any.
+    async fn without_appended_keys(
+        &self,
+        inserts: RecordBatch,
+        live: &[Segment],
+        from: i64,
+    ) -> Result<Option<RecordBatch>> {
+        let keys = Records::new(&inserts).keys;
+        let mut untouched: HashSet<&[u8]> = keys.iter().flatten().collect();
+        for segment in live.iter().filter(|segment| segment.last_offset >= from) {
+            let reader = SegmentReader::open(self.store().objects(), segment).await?;
+            let first = reader.groups().partition_point(|group| group.last_offset < from);
+            for group in first..reader.groups().len() {
+                let batch = reader.read(group, &[Column::Offset, Column::Key], None).await?;
+                let offsets = batch.column(0).as_primitive::<Int64Type>().values();
+                for (&offset, key) in offsets.iter().zip(batch.column(1).as_binary_view()) {
+                    if let Some(key) = key.filter(|_| offset >= from) {
+                        untouched.remove(key);
+                    }
+                }
+            }
+        }
+        let keep: BooleanArray =
+            keys.iter().map(|key| Some(key.is_none_or(|key| untouched.contains(key)))).collect();
+        Ok(Some(filter_record_batch(&inserts, &keep)?).filter(|rows| rows.num_rows() > 0))
+    }
+}

@@ -1,0 +1,134 @@
+//! Which partition a record goes to. Records that a policy should bring together must meet.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use serde_json::value::RawValue;
+
+use super::{SettingValue, Topic};
+use crate::{Error, Result};
+
+/// Below this depth all values count as equal, which only puts more records together.
+const MAX_DEPTH: usize = 32;
+
+pub(super) struct Placement {
+    topic: Topic,
+    fixed: Option<i32>,
+    field: Option<String>,
+    scratch: Vec<u8>,
+}
+
+impl Placement {
+    pub fn new(topic: &Topic, fixed: Option<i32>) -> Self {
+        let field = topic.settings().get("partition.field").as_ref().map(SettingValue::to_string);
+        Self { topic: topic.clone(), fixed, field, scratch: Vec::new() }
+    }
+
+    /// The first of: the append's partition, the record's own, its `partition.field`, its key, 0.
+    pub fn place(
+        &mut self,
+        given: Option<i64>,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+    ) -> Result<i32> {
+        let partitions = self.topic.partitions();
+        match self.fixed.map(i64::from).or(given) {
+            Some(given) if (0..partitions.into()).contains(&given) => return Ok(given as i32),
+            Some(given) => {
+                return Err(Error::invalid(format!(
+                    "topic {} has no partition {given}, only 0 to {}; add partitions with `lithify \
+                     topic alter --partitions`, or put all records in one with --partition",
+                    self.topic.name(),
+                    partitions - 1
+                )));
+            }
+            None if partitions == 1 => return Ok(0),
+            None => {}
+        }
+        self.scratch.clear();
+        let field = self.field.as_deref().zip(value).and_then(|(name, value)| {
+            canonical(find(serde_json::from_slice(value).ok()?, name)?, 0, &mut self.scratch)
+        });
+        let bytes = field.map(|()| self.scratch.as_slice()).or(key);
+        Ok(bytes.map_or(0, |bytes| (murmur2(bytes) & i32::MAX) % partitions))
+    }
+}
+
+type Members<'a> = BTreeMap<String, &'a RawValue>;
+
+/// The member called `name`, or else the one at that dotted path. A null is no member.
+fn find<'a>(members: Members<'a>, name: &str) -> Option<&'a RawValue> {
+    if let Some(member) = members.get(name) {
+        return Some(*member).filter(|member| member.get() != "null");
+    }
+    let (outer, inner) = name.split_once('.')?;
+    find(serde_json::from_str(members.get(outer)?.get()).ok()?, inner)
+}
+
+/// Writes bytes that are the same for equal JSON values. For a string they are its own, so that it
+/// is placed as it would be as a key.
+fn canonical(value: &RawValue, depth: usize, out: &mut Vec<u8>) -> Option<()> {
+    let text = value.get();
+    match text.as_bytes().first()? {
+        b'{' | b'[' if depth == MAX_DEPTH => {}
+        b'{' => {
+            for (name, member) in serde_json::from_str::<Members>(text).ok()? {
+                write!(out, "{name}:").ok()?;
+                canonical(member, depth + 1, out)?;
+                out.push(b',');
+            }
+        }
+        b'[' => {
+            for element in serde_json::from_str::<Vec<&RawValue>>(text).ok()? {
+                canonical(element, depth + 1, out)?;
+                out.push(b',');
+            }
+        }
+        b'"' => out.extend(serde_json::from_str::<String>(text).ok()?.into_bytes()),
+        b't' | b'f' | b'n' => out.extend(text.as_bytes()),
+        // Spellings of one number meet. So do numbers that differ beyond a float, harmlessly.
+        _ => write!(out, "{}", text.parse::<f64>().ok()? + 0.0).ok()?,
+    }
+    Some(())
+}
+
+/// The hash of Kafka's Java client.
+fn murmur2(bytes: &[u8]) -> i32 {
+    const M: u32 = 0x5bd1_e995;
+    let (words, rest) = bytes.as_chunks::<4>();
+    let mut hash = words.iter().fold(0x9747_b28c ^ bytes.len() as u32, |hash, &word| {
+        let k = u32::from_le_bytes(word).wrapping_mul(M);
+        hash.wrapping_mul(M) ^ (k ^ (k >> 24)).wrapping_mul(M)
+    });
+    if !rest.is_empty() {
+        let tail = rest.iter().rfold(0, |tail, &byte| tail << 8 | u32::from(byte));
+        hash = (hash ^ tail).wrapping_mul(M);
+    }
+    hash = (hash ^ (hash >> 13)).wrapping_mul(M);
+    (hash ^ (hash >> 15)) as i32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hash_is_kafkas() {
+        assert_eq!(murmur2(b"21"), -973_932_308);
+        assert_eq!(murmur2(b"foobar"), -790_332_482);
+        assert_eq!(murmur2(b"abc"), 479_470_107);
+    }
+
+    #[test]
+    fn spelling_does_not_place_a_field() {
+        let bytes = |value: &str, name| {
+            let mut out = Vec::new();
+            canonical(find(serde_json::from_str(value).ok()?, name)?, 0, &mut out).map(|()| out)
+        };
+        let plain = bytes(r#"{"d":{"a":[1,"x"],"b":100}}"#, "d");
+        assert_eq!(plain, bytes(r#"{"n":1, "d": {"b": 1e2, "a": [1.0, "\u0078"]}}"#, "d"));
+        assert_ne!(plain, bytes(r#"{"d":{"a":[2,"x"],"b":100}}"#, "d"));
+        assert_eq!(bytes(r#"{"after":{"id":"abc"}}"#, "after.id"), Some(b"abc".to_vec()));
+        assert_eq!(bytes(r#"{"d":null}"#, "d"), None);
+    }
+}

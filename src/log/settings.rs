@@ -1,0 +1,228 @@
+//! Settings: a topic's own value wins over the store's, which wins over the built-in one.
+//!
+//! Values are stored as they were typed. The end of a name says how to read them, so that a
+//! policy's own settings take units as the built-in ones do.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::{Error, Result};
+
+const BUILT_IN: [(&str, Option<&str>); 11] = [
+    ("compaction.paused", Some("false")),
+    ("cursor.expiry.ms", Some("7d")),
+    ("delete.retention.ms", Some("1d")),
+    ("gc.grace.ms", Some("1d")),
+    ("max.compaction.lag.ms", Some("7d")),
+    ("min.cleanable.dirty.ratio", Some("0.5")),
+    ("min.compaction.lag.ms", Some("0")),
+    ("partition.field", None),
+    ("retention.bytes", Some("-1")),
+    ("retention.ms", Some("7d")),
+    ("segment.bytes", Some("128MiB")),
+];
+
+const MAX_SETTING_BYTES: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+pub(crate) enum SettingValue {
+    Integer(i64),
+    Float(f64),
+    Boolean(bool),
+    Text(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum SettingSource {
+    Topic,
+    Store,
+    BuiltIn,
+}
+
+/// One setting, as `topic describe` shows it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Setting {
+    /// In milliseconds or bytes where it has a unit; -1 if unlimited, and `None` if unset.
+    pub value: Option<SettingValue>,
+    pub source: SettingSource,
+    /// As it was typed.
+    #[serde(skip)]
+    pub text: Option<String>,
+}
+
+/// The settings in force for a topic. They serialize as a map from name to [`Setting`].
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Settings(BTreeMap<String, Setting>);
+
+impl Settings {
+    pub fn resolve(topic: &BTreeMap<String, String>, store: &BTreeMap<String, String>) -> Self {
+        let mut settings = BTreeMap::new();
+        let mut set = |name: &str, text: Option<&str>, source| {
+            let read = |text| parse(name, text).unwrap_or_else(|_| SettingValue::Text(text.into()));
+            let setting = Setting { value: text.map(read), source, text: text.map(Into::into) };
+            settings.insert(name.to_owned(), setting);
+        };
+        BUILT_IN.iter().for_each(|&(name, text)| set(name, text, SettingSource::BuiltIn));
+        store.iter().for_each(|(name, text)| set(name, Some(text), SettingSource::Store));
+        topic.iter().for_each(|(name, text)| set(name, Some(text), SettingSource::Topic));
+        Self(settings)
+    }
+
+    /// Whether `value` suits `name`. Whether anything reads that name is not asked here.
+    pub fn validate(name: &str, value: &str) -> Result<()> {
+        if name.is_empty() || name.len() + value.len() > MAX_SETTING_BYTES {
+            return Err(Error::invalid(format!(
+                "a setting needs a name, and has at most {MAX_SETTING_BYTES} bytes with its value"
+            )));
+        }
+        parse(name, value).map(drop).map_err(|expected| {
+            Error::invalid(format!("{value:?} is not a value for {name}: give {expected}"))
+        })
+    }
+
+    pub fn built_in_names() -> impl Iterator<Item = &'static str> {
+        BUILT_IN.iter().map(|&(name, _)| name)
+    }
+
+    /// Every setting, by name.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Setting)> {
+        self.0.iter().map(|(name, setting)| (name.as_str(), setting))
+    }
+
+    /// `None` when unset or unlimited.
+    pub fn get(&self, name: &str) -> Option<SettingValue> {
+        let value = self.0.get(name)?.value.clone()?;
+        (!(has_unit(name) && value == SettingValue::Integer(-1))).then_some(value)
+    }
+
+    pub fn integer(&self, name: &str) -> Option<i64> {
+        if let SettingValue::Integer(value) = self.get(name)? { Some(value) } else { None }
+    }
+
+    pub fn paused(&self) -> bool {
+        self.get("compaction.paused") == Some(SettingValue::Boolean(true))
+    }
+
+    pub fn segment_bytes(&self) -> u64 {
+        self.integer("segment.bytes").map_or(u64::MAX, i64::unsigned_abs)
+    }
+
+    /// `gc.grace.ms`, with the greatest duration for unlimited.
+    pub fn grace(&self) -> i64 {
+        self.integer("gc.grace.ms").unwrap_or(i64::MAX)
+    }
+
+    /// `cursor.expiry.ms`, with the greatest duration for unlimited.
+    pub fn cursor_expiry(&self) -> i64 {
+        self.integer("cursor.expiry.ms").unwrap_or(i64::MAX)
+    }
+}
+
+fn has_unit(name: &str) -> bool {
+    name.ends_with(".ms") || name.ends_with(".bytes")
+}
+
+/// The value, or what was expected in its place.
+fn parse(name: &str, text: &str) -> Result<SettingValue, &'static str> {
+    use SettingValue::{Boolean, Float, Integer, Text};
+    let trimmed = text.trim();
+    let integer = trimmed.parse::<i64>().ok();
+    let float = trimmed.parse::<f64>().ok().filter(|float| float.is_finite());
+    let boolean = trimmed.to_ascii_lowercase().parse().ok().map(Boolean);
+    let duration = || {
+        let spelled = || humantime::parse_duration(trimmed).ok()?.as_millis().try_into().ok();
+        integer.or_else(spelled)
+    };
+    let size = || {
+        let spelled = || trimmed.parse::<bytesize::ByteSize>().ok()?.as_u64().try_into().ok();
+        integer.or_else(|| if float.is_some() { None } else { spelled() })
+    };
+    let at_least = |value: Option<i64>, least| value.filter(|&value| value >= least).map(Integer);
+    match name {
+        "compaction.paused" => boolean.ok_or("true or false"),
+        "min.cleanable.dirty.ratio" => float
+            .filter(|ratio| (0.0..=1.0).contains(ratio))
+            .map(Float)
+            .ok_or("a number from 0 to 1"),
+        "min.compaction.lag.ms" => at_least(duration(), 0).ok_or("a duration such as 0, 500 or 2h"),
+        "segment.bytes" => at_least(size().filter(|&bytes| bytes != 0), -1)
+            .ok_or("a size above 0 such as 64MiB, or -1 for unlimited"),
+        _ if name.ends_with(".ms") => at_least(duration(), -1)
+            .ok_or("milliseconds, a duration such as 90s or 7d, or -1 for unlimited"),
+        _ if name.ends_with(".bytes") => {
+            at_least(size(), -1).ok_or("bytes, a size such as 64MiB, or -1 for unlimited")
+        }
+        _ if name.ends_with(".field") => {
+            (!text.is_empty()).then(|| Text(text.into())).ok_or("the name of a field")
+        }
+        _ => Ok(integer
+            .map(Integer)
+            .or(float.map(Float))
+            .or(boolean)
+            .unwrap_or_else(|| Text(text.into()))),
+    }
+}
+
+impl fmt::Display for SettingValue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Integer(value) => value.fmt(f),
+            Self::Float(value) => value.fmt(f),
+            Self::Boolean(value) => value.fmt(f),
+            Self::Text(value) => value.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for SettingSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Topic => "topic",
+            Self::Store => "store",
+            Self::BuiltIn => "built-in",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn map(pairs: &[(&str, &str)]) -> BTreeMap<String, String> {
+        pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect()
+    }
+
+    #[test]
+    fn the_nearest_source_wins() {
+        let topic = map(&[("retention.ms", "-1"), ("version.field", "7"), ("floor", "-1")]);
+        let store = map(&[("retention.ms", "1h"), ("segment.bytes", "2 KiB")]);
+        let settings = Settings::resolve(&topic, &store);
+        assert_eq!(settings.get("retention.ms"), None);
+        assert_eq!(settings.segment_bytes(), 2048);
+        assert_eq!(settings.grace(), 86_400_000);
+        assert_eq!(settings.get("version.field"), Some(SettingValue::Text("7".into())));
+        assert_eq!(settings.integer("floor"), Some(-1));
+    }
+
+    #[test]
+    fn values_that_mean_nothing_are_refused() {
+        for (name, value) in [
+            ("retention.ms", "-2"),
+            ("retention.ms", "soon"),
+            ("retention.ms", "99999999999999999999"),
+            ("retention.bytes", "1.5"),
+            ("retention.bytes", "-5MiB"),
+            ("segment.bytes", "0"),
+            ("min.compaction.lag.ms", "-1"),
+            ("min.cleanable.dirty.ratio", "NaN"),
+            ("compaction.paused", "yes"),
+            ("partition.field", ""),
+        ] {
+            assert!(Settings::validate(name, value).is_err(), "{name}={value}");
+        }
+    }
+}

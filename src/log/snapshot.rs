@@ -1,0 +1,256 @@
+//! A snapshot: one partition at one moment, for as long as the grace period or a checkpoint lasts.
+
+use std::sync::Arc;
+
+use object_store::path::Path;
+use serde::Serialize;
+
+use super::commit::Revision;
+use super::head::{Checkpoint, ConfigVersion, Head};
+use super::segment::{Column, Segment, SegmentReader, SegmentWriter};
+use super::store::ATTEMPTS;
+use super::{Partition, Settings, Topic, each};
+use crate::arrow::array::AsArray;
+use crate::arrow::datatypes::{Int64Type, TimestampMillisecondType};
+use crate::{ErrorKind, Result};
+
+#[derive(Clone)]
+pub(crate) struct Snapshot(Arc<Inner>);
+
+struct Inner {
+    partition: Partition,
+    head: Head,
+    segments: Vec<Segment>,
+    /// The configuration of the topic that took the snapshot.
+    config: ConfigVersion,
+}
+
+/// The ends of a partition.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Offsets {
+    /// The partition's number.
+    pub partition: i32,
+    /// The log start. Only retention and truncation move it.
+    pub earliest: i64,
+    /// The next offset to be given. It never moves back.
+    pub latest: i64,
+    /// The first record at or after the time that was asked for, if there is one.
+    pub offset: Option<i64>,
+}
+
+impl Snapshot {
+    async fn new(topic: &Topic, revision: Revision) -> Result<Self> {
+        let segments = revision.live().await?;
+        let Revision { partition, mut head, .. } = revision;
+        head.adopt(topic);
+        Ok(Self(Arc::new(Inner { partition, head, segments, config: topic.config_version() })))
+    }
+
+    pub(super) fn head(&self) -> &Head {
+        &self.0.head
+    }
+
+    pub(super) fn location(&self) -> &Partition {
+        &self.0.partition
+    }
+
+    pub(super) fn config(&self) -> ConfigVersion {
+        self.0.config
+    }
+
+    pub fn partition(&self) -> i32 {
+        self.0.partition.index()
+    }
+
+    /// Differs between any two states of HEAD.
+    pub fn sequence(&self) -> i64 {
+        self.head().sequence
+    }
+
+    pub fn log_start(&self) -> i64 {
+        self.head().contents.log_start
+    }
+
+    pub fn next_offset(&self) -> i64 {
+        self.head().contents.next_offset
+    }
+
+    /// In offset order and disjoint, with no record below the log start.
+    pub fn segments(&self) -> &[Segment] {
+        &self.0.segments
+    }
+
+    pub fn records(&self) -> u64 {
+        self.segments().iter().map(|segment| segment.records).sum()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.segments().iter().map(|segment| segment.bytes).sum()
+    }
+
+    /// The name, offset and last update of each cursor that has not expired.
+    pub fn live_cursors(&self, now: i64, settings: &Settings) -> Vec<(String, i64, i64)> {
+        let live = self.head().live_cursors(now, settings.cursor_expiry());
+        live.map(|(name, cursor)| (name.clone(), cursor.place.offset, cursor.updated_at)).collect()
+    }
+
+    /// Ascending pairs of an offset and when a pass first saw all below it.
+    pub fn cleaned(&self) -> &[(i64, i64)] {
+        self.head().contents.cleaned.as_slice()
+    }
+
+    /// The offset from which no keep or merge of the present policy has seen the records.
+    pub fn dirty_from(&self) -> i64 {
+        self.head().contents.cleaned.last().max(self.log_start())
+    }
+
+    /// The segments that hold a record at or after `offset`.
+    pub fn segments_from(&self, offset: i64) -> &[Segment] {
+        let segments = self.segments();
+        &segments[segments.partition_point(|segment| segment.last_offset < offset)..]
+    }
+
+    /// The bytes from [`Self::dirty_from`] on. A segment across it counts by its share of offsets.
+    pub fn dirty_bytes(&self) -> u64 {
+        let from = self.dirty_from();
+        let dirty = |segment: &Segment| {
+            let span = |from: i64| u128::from(segment.last_offset.abs_diff(from)) + 1;
+            let first = segment.first_offset;
+            (u128::from(segment.bytes) * span(from.max(first))).div_ceil(span(first)) as u64
+        };
+        self.segments_from(from).iter().map(dirty).sum()
+    }
+
+    pub fn dirty_ratio(&self) -> f64 {
+        self.dirty_bytes() as f64 / self.bytes().max(1) as f64
+    }
+
+    /// When the oldest segment with a dirty record was appended to.
+    pub fn dirty_since(&self) -> Option<i64> {
+        self.segments_from(self.dirty_from()).iter().map(|segment| segment.min_appended_at).min()
+    }
+
+    /// The instant of the last pass that committed. One with nothing to do leaves no trace.
+    pub fn last_pass_at(&self) -> Option<i64> {
+        self.head().last_pass.map(|pass| pass.at)
+    }
+
+    /// Whether the policy or a setting may have changed since the last pass that committed.
+    pub fn reconfigured(&self) -> bool {
+        self.head().last_pass.is_none_or(|pass| pass.config != self.head().config)
+    }
+
+    /// The first and last offset of what `undo` would exchange at `now`. Combining a segment in
+    /// that span, or across it, ends the chance to undo.
+    pub fn undo_span(&self, now: i64, settings: &Settings) -> Option<(i64, i64)> {
+        let undo = self.head().undo.as_ref()?;
+        (now < undo.at.saturating_add(settings.grace())).then_some(undo.span)
+    }
+
+    /// When the collector can delete the last of the retired segments, checkpoints aside.
+    pub fn retired_until(&self, settings: &Settings) -> Option<i64> {
+        let head = self.head();
+        (!head.retired.is_empty()).then(|| head.last_retired_at.saturating_add(settings.grace()))
+    }
+
+    /// The first offset whose timestamp is at or after `time`.
+    async fn offset_at(&self, time: i64) -> Result<Option<i64>> {
+        let found = self.segments().iter().find(|segment| segment.max_timestamp >= time);
+        let Some(segment) = found else { return Ok(None) };
+        let reader = SegmentReader::open(self.location().store().objects(), segment).await?;
+        let found = reader.groups().iter().position(|group| group.max_timestamp >= time);
+        let Some(group) = found else { return Ok(None) };
+        let batch = reader.read(group, &[Column::Offset, Column::Timestamp], None).await?;
+        let offsets = batch.column(0).as_primitive::<Int64Type>().values();
+        let timestamps = batch.column(1).as_primitive::<TimestampMillisecondType>().values();
+        Ok(timestamps.iter().position(|&timestamp| timestamp >= time).map(|row| offsets[row]))
+    }
+}
+
+impl Topic {
+    /// The ends of every partition and, given a `time` in epoch milliseconds, the first offset
+    /// whose timestamp is at or after it.
+    pub async fn offsets(&self, time: Option<i64>) -> Result<Vec<Offsets>> {
+        let offsets = |partition: i32| async move {
+            let snapshot = self.snapshot(partition).await?;
+            let (earliest, latest) = (snapshot.log_start(), snapshot.next_offset());
+            let offset = match time {
+                Some(time) => snapshot.offset_at(time).await?,
+                None => None,
+            };
+            Ok(Offsets { partition, earliest, latest, offset })
+        };
+        each((0..self.partitions()).map(offsets).collect()).await
+    }
+
+    /// The paths or URLs of the live segments, by partition and offset. They are plain Parquet,
+    /// hold exactly the log, and stay for at least `gc.grace.ms`.
+    pub async fn files(&self, partition: Option<i32>) -> Result<Vec<String>> {
+        let snapshots = self.read_snapshots(partition, None).await?;
+        let segments = snapshots.iter().flat_map(Snapshot::segments);
+        let url = |path: &str| self.store().objects().url(&Path::from(path));
+        Ok(segments.map(|segment| url(&segment.path)).collect())
+    }
+
+    pub(crate) async fn snapshot(&self, partition: i32) -> Result<Snapshot> {
+        self.read_snapshot(self.partition(partition)?, None).await
+    }
+
+    /// Every partition, now or at a checkpoint.
+    pub(crate) async fn snapshots(&self, at: Option<&str>) -> Result<Vec<Snapshot>> {
+        self.read_snapshots(None, at).await
+    }
+
+    /// A snapshot, and the configuration to plan a pass over it under.
+    ///
+    /// The configuration is read second. A change that it misses has thus not reached this HEAD
+    /// yet, and will refuse the pass when it does.
+    pub(crate) async fn begin(&self, partition: i32) -> Result<(Self, Snapshot)> {
+        let revision = self.partition(partition)?.open().await?;
+        let topic = self.reload().await?;
+        let snapshot = Snapshot::new(&topic, revision).await?;
+        Ok((topic, snapshot))
+    }
+
+    /// A writer of segments for a pass over `snapshot`.
+    pub(crate) fn segment_writer(&self, snapshot: &Snapshot) -> SegmentWriter {
+        Partition::new(self.store(), &self.config().incarnation, snapshot.partition())
+            .segment_writer(snapshot.sequence(), self.settings().segment_bytes())
+    }
+
+    pub(super) async fn read_snapshots(
+        &self,
+        only: Option<i32>,
+        at: Option<&str>,
+    ) -> Result<Vec<Snapshot>> {
+        let at = match at {
+            Some(name) => Some(self.find_checkpoint(name).await?),
+            None => None,
+        };
+        let read = |partition| self.read_snapshot(partition, at.as_ref());
+        each(self.select(only)?.into_iter().map(read).collect()).await
+    }
+
+    async fn read_snapshot(
+        &self,
+        partition: Partition,
+        at: Option<&Checkpoint>,
+    ) -> Result<Snapshot> {
+        let read = || async {
+            let mut revision = partition.open().await?;
+            if let Some(checkpoint) = at {
+                revision.head.contents = revision.contents_at(checkpoint).await?;
+                revision.head.cursors.clear();
+            }
+            Snapshot::new(self, revision).await
+        };
+        for _ in 1..ATTEMPTS {
+            match read().await {
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                result => return result,
+            }
+        }
+        read().await
+    }
+}

@@ -1,0 +1,218 @@
+//! A store: the objects, and the clock, randomness and limits under which they are used.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use object_store::ObjectStore;
+use object_store::path::Path;
+use serde::{Deserialize, Serialize};
+
+use super::manifest::ManifestCache;
+use super::{document, each};
+use crate::store::{Clock, Objects, Random, SystemClock, Version};
+use crate::{Error, ErrorKind, Result};
+
+/// How often a request that failed is sent in all, where its outcome has to be learnt.
+pub(super) const ATTEMPTS: u32 = 8;
+
+/// Half of the machine's memory, or of the container's limit.
+static DEFAULT_MEMORY: LazyLock<u64> = LazyLock::new(|| {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+    (system.total_memory().min(limit) / 2).max(64 << 20)
+});
+
+/// A directory or an object store that holds topics.
+///
+/// Opening one makes no request, and reading never writes. Any number of processes may use one
+/// store at once. Clones are cheap, and share their connections and caches.
+#[derive(Clone)]
+pub struct Store {
+    objects: Objects,
+    clock: Arc<dyn Clock>,
+    random: Random,
+    threads: usize,
+    memory: Option<u64>,
+    pub(super) manifests: Arc<ManifestCache>,
+}
+
+/// `lithify.json`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Defaults {
+    pub version: u64,
+    pub settings: BTreeMap<String, String>,
+}
+
+impl Store {
+    /// Opens a directory, or a `file://`, `s3://`, `gs://` or `az://` URL. Credentials come from
+    /// each cloud's usual environment variables.
+    pub fn open(url_or_dir: &str) -> Result<Self> {
+        Objects::open(url_or_dir).map(Self::over)
+    }
+
+    /// Uses any object store that honours conditional writes. One that does not is refused, with
+    /// [`ErrorKind::Unsupported`], before anything is committed to it.
+    pub fn new(store: Arc<dyn ObjectStore>) -> Self {
+        Self::over(Objects::new(store))
+    }
+
+    pub(crate) fn over(objects: Objects) -> Self {
+        Self {
+            objects,
+            clock: Arc::new(SystemClock),
+            random: Random::default(),
+            threads: std::thread::available_parallelism().map_or(1, NonZeroUsize::get),
+            memory: None,
+            manifests: Arc::default(),
+        }
+    }
+
+    /// Takes the time from `clock`. A wrong clock cannot break a commit, but it can expire records.
+    #[must_use]
+    pub fn with_clock(self, clock: Arc<dyn Clock>) -> Self {
+        Self { clock, ..self }
+    }
+
+    /// Makes object names and jitter repeatable, for simulations. Two writers of one store must
+    /// never be given the same seed.
+    #[must_use]
+    pub fn with_seed(self, seed: u64) -> Self {
+        Self { random: Random::seeded(seed), ..self }
+    }
+
+    /// Sets how many tasks one operation keeps busy. The default is one for each core.
+    #[must_use]
+    pub fn with_threads(self, threads: usize) -> Self {
+        Self { threads: threads.max(1), ..self }
+    }
+
+    /// Bounds the memory of one operation. The default is half of the machine's or container's.
+    #[must_use]
+    pub fn with_memory(self, bytes: u64) -> Self {
+        Self { memory: Some(bytes), ..self }
+    }
+
+    /// The same store, reached through other counters.
+    pub(crate) fn with_objects(self, objects: Objects) -> Self {
+        Self { objects, ..self }
+    }
+
+    /// The same store, with no manifest remembered: for checking what is really there.
+    pub(crate) fn uncached(&self) -> Self {
+        Self { manifests: Arc::default(), ..self.clone() }
+    }
+
+    pub(crate) fn objects(&self) -> &Objects {
+        &self.objects
+    }
+
+    pub(crate) fn now(&self) -> i64 {
+        self.clock.now()
+    }
+
+    pub(crate) fn random(&self) -> &Random {
+        &self.random
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.threads
+    }
+
+    pub(crate) fn memory(&self) -> u64 {
+        self.memory.unwrap_or_else(|| *DEFAULT_MEMORY)
+    }
+
+    /// The settings of every topic that does not have its own.
+    pub async fn defaults(&self) -> Result<BTreeMap<String, String>> {
+        Ok(self.read_defaults().await?.0.settings)
+    }
+
+    /// Changes the defaults. No pass that began under the old ones commits once this has returned.
+    pub(crate) async fn update_defaults(
+        &self,
+        change: impl Fn(&mut BTreeMap<String, String>) -> Result<()>,
+    ) -> Result<()> {
+        loop {
+            let (mut defaults, version) = self.read_defaults().await?;
+            change(&mut defaults.settings)?;
+            defaults.version += 1;
+            if self.swap(&defaults_path(), document::encode(&defaults)?, version.as_ref()).await? {
+                break;
+            }
+        }
+        let topics = self.topics().await?;
+        each(topics.iter().map(|topic| topic.announce()).collect()).await.map(drop)
+    }
+
+    pub(super) async fn read_defaults(&self) -> Result<(Defaults, Option<Version>)> {
+        let (defaults, version) = document::read(&self.objects, &defaults_path()).await?.unzip();
+        Ok((defaults.unwrap_or_default(), version))
+    }
+
+    /// Creates the store, unless it exists.
+    pub(super) async fn create(&self) -> Result<Defaults> {
+        loop {
+            let (defaults, version) = self.read_defaults().await?;
+            if version.is_some() {
+                return Ok(defaults);
+            }
+            self.swap(&defaults_path(), document::encode(&defaults)?, None).await?;
+        }
+    }
+
+    /// Replaces `expected` by `bytes`, and says whether that is known to have happened. `false`
+    /// means that another version is there now, perhaps on top of this one. Either way nothing
+    /// that was sent can still be applied, which after an error it can.
+    pub(super) async fn swap(
+        &self,
+        path: &Path,
+        bytes: Bytes,
+        expected: Option<&Version>,
+    ) -> Result<bool> {
+        let mut attempt = 0;
+        loop {
+            let cause = match self.objects.swap(path, bytes.clone(), expected).await {
+                Ok(_) => return Ok(true),
+                Err(error) if error.kind() == ErrorKind::Unsupported => return Err(error),
+                Err(error) => error,
+            };
+            match self.objects.read(path).await {
+                Ok(Some((found, _))) if found == bytes => return Ok(true),
+                Ok(Some((_, version))) if Some(&version) != expected => return Ok(false),
+                _ if attempt + 1 == ATTEMPTS => return Err(self.unknown(path, &cause)),
+                _ => self.pause(Duration::from_millis(10 << attempt)).await,
+            }
+            attempt += 1;
+        }
+    }
+
+    pub(super) fn unknown(&self, path: &Path, cause: &Error) -> Error {
+        let message = format!(
+            "cannot tell whether the write of {} was applied: {cause}; look before repeating it, \
+             unless it is an append with an id",
+            self.objects.url(path)
+        );
+        Error::new(ErrorKind::OutcomeUnknown, message)
+    }
+
+    /// Sleeps for a random part of `longest`, so that rivals fall out of step.
+    pub(super) async fn pause(&self, longest: Duration) {
+        let millis = longest.as_millis().clamp(2, 1000) as u64;
+        tokio::time::sleep(Duration::from_millis(self.random.u64() % millis)).await;
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Store").field(&self.objects.url(&Path::default())).finish()
+    }
+}
+
+fn defaults_path() -> Path {
+    Path::from("lithify.json")
+}

@@ -1,0 +1,190 @@
+//! A topic: a name, and the configuration that was read under it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::head::ConfigVersion;
+use super::store::Defaults;
+use super::{Partition, Settings, Store, each};
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) const MAX_PARTITIONS: i32 = 10_000;
+
+/// Kafka's limit, which cursors and checkpoints share.
+const MAX_NAME_BYTES: usize = 249;
+
+/// What `topics/<name>.json` says of a topic.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct TopicConfig {
+    /// Tells this topic from every other that had or will have its name. The store assigns it.
+    pub incarnation: String,
+    /// Counts the changes. The store assigns it.
+    pub version: u64,
+    /// The version in which the policy last changed. The store assigns it.
+    pub policy_version: u64,
+    pub partitions: i32,
+    /// A SQL column list.
+    pub schema: Option<String>,
+    pub policy: Option<PolicySource>,
+    pub settings: BTreeMap<String, String>,
+    /// Avro writer schemas, by schema id.
+    pub avro: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct PolicySource {
+    pub name: String,
+    pub text: String,
+}
+
+/// A partitioned, append-only log of keyed records.
+///
+/// The handle keeps the configuration that it was opened with, and belongs to one incarnation:
+/// once the topic is deleted it fails with [`ErrorKind::NotFound`], even if the name is in use
+/// again. Clones are cheap.
+#[derive(Clone)]
+pub struct Topic(Arc<Inner>);
+
+struct Inner {
+    store: Store,
+    name: String,
+    config: TopicConfig,
+    defaults: Defaults,
+    settings: Settings,
+}
+
+impl Topic {
+    pub(super) fn new(store: &Store, name: &str, config: TopicConfig, defaults: Defaults) -> Self {
+        let settings = Settings::resolve(&config.settings, &defaults.settings);
+        Self(Arc::new(Inner {
+            store: store.clone(),
+            name: name.into(),
+            config,
+            defaults,
+            settings,
+        }))
+    }
+
+    /// The topic's name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The store that holds the topic.
+    pub fn store(&self) -> &Store {
+        &self.0.store
+    }
+
+    /// The number of partitions. They are numbered from 0.
+    pub fn partitions(&self) -> i32 {
+        self.0.config.partitions
+    }
+
+    /// The same topic with its present configuration, added partitions included.
+    pub async fn reload(&self) -> Result<Self> {
+        let topic = self.store().topic(self.name()).await?;
+        if topic.config().incarnation != self.config().incarnation {
+            return Err(deleted(self.name()));
+        }
+        Ok(topic)
+    }
+
+    pub(crate) fn config(&self) -> &TopicConfig {
+        &self.0.config
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// The store's defaults, as they were read with the configuration.
+    pub(crate) fn defaults(&self) -> &BTreeMap<String, String> {
+        &self.0.defaults.settings
+    }
+
+    /// The topic as it would be under another configuration. Nothing is stored.
+    pub(crate) fn with_config(&self, config: TopicConfig) -> Self {
+        Self::new(self.store(), self.name(), config, self.0.defaults.clone())
+    }
+
+    /// The topic, reached through another handle on the same store.
+    pub(crate) fn with_store(&self, store: &Store) -> Self {
+        Self::new(store, self.name(), self.config().clone(), self.0.defaults.clone())
+    }
+
+    pub(crate) fn partition(&self, index: i32) -> Result<Partition> {
+        if !(0..self.partitions()).contains(&index) {
+            let (name, last) = (self.name(), self.partitions() - 1);
+            let message =
+                format!("topic {name} has no partition {index}; its partitions are 0 to {last}");
+            return Err(Error::new(ErrorKind::NotFound, message));
+        }
+        Ok(Partition::new(self.store(), &self.config().incarnation, index))
+    }
+
+    /// One partition, or all of them.
+    pub(super) fn select(&self, only: Option<i32>) -> Result<Vec<Partition>> {
+        let indices = only.map_or(0..=self.partitions() - 1, |index| index..=index);
+        indices.map(|index| self.partition(index)).collect()
+    }
+
+    pub(super) fn config_version(&self) -> ConfigVersion {
+        ConfigVersion { topic: self.config().version, store: self.0.defaults.version }
+    }
+
+    /// Raises every HEAD to this configuration, which fences the passes planned under older ones.
+    pub(super) async fn announce(&self) -> Result<()> {
+        let raise = |partition: Partition| async move {
+            loop {
+                let mut revision = partition.read().await?;
+                let head = &mut revision.head;
+                if head.deleted.is_some() || !head.adopt(self) || revision.commit().await? {
+                    return Ok(());
+                }
+            }
+        };
+        let raised = each(self.select(None)?.into_iter().map(raise).collect()).await;
+        raised.map(drop).map_err(|error| {
+            error.at("the change is stored, but a pass that is under way may not see it")
+        })
+    }
+}
+
+impl fmt::Debug for Topic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Topic").field("name", &self.name()).finish_non_exhaustive()
+    }
+}
+
+impl TopicConfig {
+    pub(super) fn validate(&self) -> Result<()> {
+        if !(1..=MAX_PARTITIONS).contains(&self.partitions) {
+            return Err(Error::invalid(format!(
+                "a topic has 1 to {MAX_PARTITIONS} partitions, not {}",
+                self.partitions
+            )));
+        }
+        self.settings.iter().try_for_each(|(name, value)| Settings::validate(name, value))
+    }
+}
+
+/// Kafka's rule for the names of topics. `what` is the kind of thing that is named.
+pub(super) fn validate_name(what: &str, name: &str) -> Result<()> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if name.len() <= MAX_NAME_BYTES && name.bytes().all(allowed) && !matches!(name, "" | "." | "..")
+    {
+        return Ok(());
+    }
+    let shown: String = name.chars().take(MAX_NAME_BYTES + 1).collect();
+    Err(Error::invalid(format!(
+        "{shown:?} is not a valid {what} name: use 1 to {MAX_NAME_BYTES} letters, digits, '.', '_' \
+         and '-', other than \".\" and \"..\""
+    )))
+}
+
+pub(super) fn deleted(name: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format!("topic {name} was deleted"))
+}

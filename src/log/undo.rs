@@ -1,0 +1,142 @@
+//! Taking back the last pass, while what it replaced is still in its grace period.
+
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::commit::Revision;
+use super::head::{Contents, Segments, Undoable};
+use super::segment::Segment;
+use super::{Partition, Topic, TopicConfig, each};
+use crate::Result;
+
+pub(super) const EXPIRED: &str = "what the last pass replaced is past gc.grace.ms";
+
+/// A partition on both sides of a pass. The lists share their manifests with HEAD's.
+#[derive(Clone, Serialize, Deserialize)]
+struct Change {
+    before: Contents,
+    after: Segments,
+}
+
+/// What `undo` did to one partition.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub(crate) struct Undone {
+    pub partition: i32,
+    #[serde(flatten)]
+    pub outcome: UndoOutcome,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "outcome", rename_all = "snake_case")]
+pub(crate) enum UndoOutcome {
+    /// The records of the whole partition, on both sides of the undo.
+    Undone {
+        records_before: u64,
+        records_after: u64,
+    },
+    /// No pass has changed the partition.
+    NoPass,
+    Refused {
+        reason: String,
+    },
+}
+
+/// The first and last offset of some segments.
+pub(super) fn span<'a>(segments: impl Iterator<Item = &'a Segment>) -> Option<(i64, i64)> {
+    let spans = segments.map(|segment| (segment.first_offset, segment.last_offset));
+    spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+}
+
+impl Revision {
+    /// Records the pass that has just turned `before` into the present contents.
+    pub fn allow_undo(&mut self, before: Contents, span: (i64, i64)) -> Result<()> {
+        let manifest = self.stage(&Change { before, after: self.head.contents.live.clone() })?;
+        self.head.undo = Some(Undoable { at: self.partition.store().now(), manifest, span });
+        Ok(())
+    }
+
+    /// Exchanges the last pass's outputs for its inputs. Unless refused, the result is to commit.
+    async fn undo(&mut self, grace: i64) -> Result<UndoOutcome> {
+        let refused = |reason: &str| Ok(UndoOutcome::Refused { reason: reason.into() });
+        let Some(undo) = self.head.undo.take() else {
+            return match self.head.undo_ended.clone() {
+                Some(reason) => refused(&reason),
+                None => Ok(UndoOutcome::NoPass),
+            };
+        };
+        if undo.at.saturating_add(grace) <= self.partition.store().now() {
+            return refused(EXPIRED);
+        }
+        let change = self.manifest::<Change>(&undo.manifest).await?;
+        // Clocks differ, so it is HEAD, not the time, that says what the collector has left alone.
+        let held = self.references().await?;
+        let mut manifests = change.before.live.manifests.iter().chain(&change.after.manifests);
+        if !manifests.all(|name| held.contains_key(self.partition.manifest_path(name).as_ref())) {
+            return refused(EXPIRED);
+        }
+        let before = self.entries(&change.before.live).await?;
+        let after = self.entries(&change.after).await?;
+        let (inputs, outputs) = (without(&before, &after), without(&after, &before));
+        if !inputs.iter().all(|segment| held.contains_key(&segment.path)) {
+            return refused(EXPIRED);
+        }
+
+        let live = self.live().await?;
+        let others = without(&live, &outputs);
+        let overlaps = |input: &Segment| {
+            let next = others.partition_point(|other| other.last_offset < input.first_offset);
+            others.get(next).is_some_and(|other| other.first_offset <= input.last_offset)
+        };
+        if others.len() + outputs.len() != live.len() || inputs.iter().any(overlaps) {
+            return refused("the last pass's segments have since been combined with others");
+        }
+        let restored = [others, inputs].concat();
+        let records = |segments: &[Segment]| segments.iter().map(|segment| segment.records).sum();
+        let (records_before, records_after) = (records(&live), records(&restored));
+
+        let contents = &mut self.head.contents;
+        contents.log_start = change.before.log_start;
+        contents.cleaned = Default::default();
+        if contents.policy_version == change.before.policy_version {
+            contents.cleaned = change.before.cleaned.clone();
+        }
+        // Whoever has read a record that the pass inserted has read what is no longer so.
+        let inserted = undo.span.1 >= change.before.next_offset;
+        let high = if inserted { contents.next_offset } else { undo.span.1 };
+        self.head.cross(undo.span.0, high);
+        self.head.undone = self.head.sequence + 1;
+        self.head.undo_ended = Some("the last pass is undone already".into());
+        self.head.last_pass = None;
+        self.set_live(restored).await?;
+        Ok(UndoOutcome::Undone { records_before, records_after })
+    }
+}
+
+fn without(segments: &[Segment], others: &[Segment]) -> Vec<Segment> {
+    let others: HashSet<_> = others.iter().map(|segment| &segment.path).collect();
+    segments.iter().filter(|segment| !others.contains(&segment.path)).cloned().collect()
+}
+
+impl Topic {
+    /// Sets `compaction.paused`, then puts back what each partition's last pass replaced and takes
+    /// out what it inserted. Later appends stay.
+    pub(crate) async fn undo(&self) -> Result<Vec<Undone>> {
+        let pause = |config: &mut TopicConfig| {
+            config.settings.insert("compaction.paused".into(), "true".into());
+            Ok(())
+        };
+        let topic = self.update(pause).await?;
+        let grace = topic.settings().grace();
+        let undo = |partition: Partition| async move {
+            loop {
+                let mut revision = partition.open().await?;
+                let outcome = revision.undo(grace).await?;
+                if !matches!(outcome, UndoOutcome::Undone { .. }) || revision.commit().await? {
+                    return Ok(Undone { partition: partition.index(), outcome });
+                }
+            }
+        };
+        each(topic.select(None)?.into_iter().map(undo).collect()).await
+    }
+}
