@@ -1,0 +1,85 @@
+//! `compact` and `undo`: one pass now, and taking the last one back.
+
+use serde_json::json;
+
+use super::failure::{Failure, Outcome};
+use super::progress::Progress;
+use super::{Context, output};
+use crate::compact::CompactOptions;
+use crate::log::{UndoOutcome, Undone};
+use crate::policy::Policy;
+use crate::{Error, ErrorKind};
+
+/// Run the topic's policy now
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  lithify compact orders
+  lithify compact orders --dry-run --policy my-policy.sql
+  lithify compact orders --partition 3 --memory 1GiB")]
+pub(super) struct Compact {
+    topic: String,
+    /// Only this partition
+    #[arg(long, value_name = "N")]
+    partition: Option<i32>,
+    /// Show what each statement would keep, change and drop, and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Try this policy instead of the topic's own
+    #[arg(long, value_name = "P", requires = "dry_run")]
+    policy: Option<String>,
+}
+
+/// Pause compaction, and put back what each partition's last pass replaced
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  lithify undo orders
+  lithify topic alter orders --policy fixed.sql --unset compaction.paused")]
+pub(super) struct Undo {
+    topic: String,
+}
+
+impl Compact {
+    pub(super) async fn run(self, context: &Context) -> Outcome {
+        let Self { topic, partition, dry_run, policy } = self;
+        let topic = context.store.topic(&topic).await?;
+        let policy = policy.as_deref().map(Policy::load).transpose()?;
+        let progress = Progress::reading("compacting", &topic, partition).await;
+        let report = topic.compact(CompactOptions { partition, dry_run, policy }).await?;
+        drop(progress);
+        context.report(&report, &report)
+    }
+}
+
+impl Undo {
+    pub(super) async fn run(self, context: &Context) -> Outcome {
+        let name = &self.topic;
+        let partitions = context.store.topic(name).await?.undo().await?;
+        let (mut lines, mut refusals) = (Vec::new(), Vec::new());
+        for Undone { partition, outcome } in &partitions {
+            match outcome {
+                UndoOutcome::Undone { records_before, records_after } => lines.push(format!(
+                    "partition {partition}: undone, from {records_before} to {records_after} records"
+                )),
+                UndoOutcome::NoPass => {}
+                UndoOutcome::Refused { reason } => refusals.push(format!("partition {partition}: {reason}")),
+            }
+        }
+        if context.json || !lines.is_empty() {
+            context.report(
+                &json!({"undone": lines.len(), "partitions": partitions}),
+                lines.join("\n"),
+            )?;
+        }
+        output::note(format_args!(
+            "compaction is paused; `lithify topic alter {name} --unset compaction.paused` resumes it"
+        ));
+        if lines.is_empty() && refusals.is_empty() {
+            refusals.push("no pass has changed it".into());
+        }
+        if refusals.is_empty() {
+            return Ok(());
+        }
+        let message = format!("cannot undo topic {name}: {}", refusals.join("; "));
+        Err(Failure::Error(Error::new(ErrorKind::Conflict, message)))
+    }
+}
