@@ -1,0 +1,51 @@
+"""Measures one whole process: wall time and peak RSS."""
+
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+class Failure(Exception):
+    """A process failed, or gave a wrong answer."""
+
+
+class TooSlow(Failure):
+    """A process was stopped at its time limit."""
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_bytes: int
+    output: str
+    # What a peer spent after Python had started and imported it.
+    engine_seconds: float | None = None
+
+
+def measure(command: Sequence[object], env: Mapping[str, str], timeout: float) -> Run:
+    argv = [str(argument) for argument in command]
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        start = time.perf_counter()
+        child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=env)
+        timer = threading.Timer(timeout, os.kill, [child.pid, signal.SIGKILL])
+        timer.start()
+        try:
+            _, status, usage = os.wait4(child.pid, 0)
+        finally:
+            timer.cancel()
+        seconds = time.perf_counter() - start
+        child.returncode = os.waitstatus_to_exitcode(status)
+        if child.returncode == -signal.SIGKILL and seconds >= timeout:
+            raise TooSlow(f"stopped after {timeout:.1f} s")
+        if child.returncode != 0:
+            err.seek(0)
+            raise Failure(f"exit {child.returncode}: {' '.join(err.read().split())[-400:]}")
+        out.seek(0)
+        # Linux counts in KiB, macOS in bytes.
+        unit = 1 if os.uname().sysname == "Darwin" else 1024
+        return Run(seconds, usage.ru_maxrss * unit, out.read())

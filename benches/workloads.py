@@ -1,0 +1,289 @@
+"""The workloads. Each checks its results, and yields its rows of the table."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import data
+import remote
+import spellings
+from bench import TOPIC, Bench, json_lines, remove, size
+from peer import literal
+from process import Failure, Run
+from race import Sides, contenders, interleave
+from report import MIB, Row, Side, compared, note
+
+HERE = Path(__file__).parent
+RECORDS = 10_000_000
+KEYS = 1_000_000
+
+# What must be equal in two results. Peers hash the key of a sum in their own way.
+RECORD = """ "offset", epoch_ms("timestamp"), key::BLOB, value::BLOB"""
+MERGED = """ "offset", epoch_ms("timestamp"), value::BLOB"""
+
+
+def fingerprint(bench: Bench, directory: Path, columns: str, rows: str = "t") -> str:
+    sql = f"SELECT count(*) AS records, sum(hash({columns})) AS hash FROM {rows}"
+    return bench.peer("duckdb", sql, directory).output
+
+
+def fingerprint_in_order(bench: Bench, directory: Path, columns: str) -> str:
+    return fingerprint(bench, directory, f"{columns}, lag", LAGGED)
+
+
+LAGGED = '(SELECT *, lag("offset") OVER () AS lag FROM t)'
+
+
+def require_equal(what: str, ours: object, theirs: object) -> None:
+    if ours != theirs:
+        raise Failure(f"{what} differ: lithify has {ours!s:.200}, the other {theirs!s:.200}")
+
+
+def orders(bench: Bench, keys: Callable[[int], str] = data.uniform) -> Path:
+    rows = data.numbered(bench.scaled(RECORDS), keys(bench.scaled(KEYS)))
+    return bench.store(f"orders-{keys.__name__}", data.orders(rows), "--schema", data.ORDER_SCHEMA)
+
+
+class Pass:
+    """Compacts a fresh copy of a store each time that it is called."""
+
+    def __init__(self, bench: Bench, template: Path, *options: str) -> None:
+        self.bench, self.template, self.options = bench, template, options
+        self.store = template
+        self.report: dict[str, int] = {}
+
+    def __call__(self) -> Run:
+        self.store = self.bench.copy(self.template, f"{self.template.name}-compacted")
+        run = self.bench.lithify(self.store, "compact", TOPIC, "--json", *self.options)
+        self.report = json.loads(run.output)
+        return run
+
+    def result(self) -> Path:
+        return self.bench.segments(self.store, "result")
+
+
+def race(
+    bench: Bench, name: str, ours: Pass, theirs: spellings.Spellings, columns: str, target: str
+) -> Row:
+    """A pass against the peers, and against the floor."""
+    source = bench.segments(ours.template)
+    ours()  # Gives the result to compare with, and warms the page cache.
+    expected = fingerprint_in_order(bench, ours.result(), columns)
+
+    def check(result: Path) -> None:
+        require_equal("results", expected, fingerprint_in_order(bench, result, columns))
+
+    floors = contenders(bench, spellings.FLOOR, source, None)
+    floor = {f"floor, {name}": run for name, run in list(floors.items())[:1]}
+    peers = contenders(bench, theirs, source, check)
+    if bench.peers and not peers:
+        note("NO PEER CONFIRMED THE RESULT")
+    sides = interleave({"lithify": ours, **peers, **floor}, bench.runs)
+    check(ours.result())
+
+    report = ours.report
+    more = [
+        f"{sides['lithify'].seconds / side.engine_seconds:.2f}x the floor of "
+        f"{side.engine_seconds:.3f} s"
+        for side in map(sides.get, floor)
+        if side
+    ]
+    more.append(
+        f"read {report['bytes_read'] / MIB:,.0f} of {size(source) / MIB:,.0f} MiB, "
+        f"{report['segments_untouched']} of {len(list(source.iterdir()))} segments untouched"
+    )
+    return compared(name, sides["lithify"], [sides[p] for p in peers if p in sides], target, *more)
+
+
+def latest(bench: Bench, keys: Callable[[int], str]) -> Iterator[Row]:
+    ours = Pass(bench, bench.with_policy(orders(bench, keys), "compact"))
+    target = "2x, in half the memory; 1.5x the floor"
+    yield race(bench, f"latest, {keys.__name__}", ours, spellings.LATEST, RECORD, target)
+
+
+def multiplicities(bench: Bench) -> Iterator[Row]:
+    rows = data.numbered(bench.scaled(RECORDS), data.uniform(bench.scaled(500_000)))
+    store = bench.store("updates", data.updates(rows), "--schema", data.UPDATE_SCHEMA)
+    ours = Pass(bench, bench.with_policy(store, HERE / "multiplicity.sql"))
+    yield race(bench, "sum", ours, spellings.SUM, MERGED, "2x")
+
+
+def versioned(bench: Bench) -> Iterator[Row]:
+    store = bench.with_policy(orders(bench), "versioned", "--set", "version.field=version")
+    yield race(bench, "versioned", Pass(bench, store), spellings.VERSIONED, RECORD, "1.5x")
+
+
+def steady(bench: Bench) -> Iterator[Row]:
+    def make(path: Path) -> None:
+        store = bench.with_policy(orders(bench), "compact")
+        bench.lithify(store, "compact", TOPIC)
+        # A hundredth as many new records as were kept, for keys of the newest twentieth.
+        new = data.recent_orders(bench.scaled(KEYS // 100), bench.scaled(KEYS // 20))
+        bench.append(store, new, bench.segments(store))
+        store.rename(path)
+
+    ours = Pass(bench, bench.cached("steady", make))
+    yield race(bench, "steady", ours, spellings.LATEST, RECORD, "5x")
+
+
+def retention(bench: Bench) -> Iterator[Row]:
+    ours = Pass(bench, bench.with_policy(orders(bench), "delete", "--set", "retention.ms=7d"))
+    source = bench.segments(ours.template)
+    side = interleave({"lithify": ours}, bench.runs)["lithify"]
+    young = f"""t WHERE epoch_ms("timestamp") >= {data.NOW - 7 * data.DAY}"""
+    # Readers skip what lies before the log start, though a segment may still hold it.
+    start = json.loads(bench.lithify(ours.store, "offsets", TOPIC, "--json").output)[0]["earliest"]
+    kept = fingerprint(bench, ours.result(), RECORD, f't WHERE "offset" >= {start}')
+    require_equal("results", kept, fingerprint(bench, source, RECORD, young))
+    result = f"read {ours.report['bytes_read'] / size(source):.2%} of the bytes"
+    yield Row("retention", side.cost, "", result, "under 5%")
+
+
+def large(bench: Bench) -> Iterator[Row]:
+    n = "(decode(value)->>'n')::BIGINT"
+    shapes: dict[str, tuple[object, str]] = {
+        "keep": ("compact", f'arg_max({n}, "offset")'),
+        "merge": (HERE / "counters.sql", f"sum({n})::BIGINT"),
+    }
+
+    def counters(records: int, shape: str) -> Side:
+        policy, aggregate = shapes[shape]
+        rows = data.numbered(records, data.each_twice(records // 2))
+        store = bench.store(f"counters-{records}", data.counters(rows), "--schema", "n BIGINT")
+        ours = Pass(bench, bench.with_policy(store, policy), "--memory", "1GiB")
+        name = f"lithify, {records:,} records"
+        side = interleave({name: ours}, max(1, bench.runs // 5))[name]
+
+        def compute(path: Path) -> None:
+            groups = f'(SELECT key, max("offset") AS o, {aggregate} AS n FROM t GROUP BY key)'
+            path.write_text(fingerprint(bench, bench.segments(store), "key, o, n", groups))
+
+        expected = bench.cached(f"counters-{records}-{shape}.json", compute).read_text()
+        require_equal("results", fingerprint(bench, ours.result(), f'key, "offset", {n}'), expected)
+        return side
+
+    for shape in shapes:
+        tenth, whole = (counters(bench.scaled(count), shape) for count in (RECORDS, RECORDS * 10))
+        result = f"{whole.seconds / tenth.seconds / 10:.2f}x the time per record"
+        against = f"a tenth: {tenth.cost}"
+        yield Row(f"large, {shape}", whole.cost, against, result, "2x; under 1,536 MiB")
+
+
+def append(bench: Bench) -> Iterator[Row]:
+    rows = data.numbered(bench.scaled(RECORDS), data.uniform(bench.scaled(KEYS)))
+    lines = f"SELECT {data.ORDER} FROM {rows}"
+    file = bench.cached("orders.jsonl", partial(bench.peer, "duckdb", lines, None))
+    store, converted = bench.scratch("appended"), bench.scratch("converted")
+    converted.mkdir()
+
+    def ours() -> Run:
+        remove(store)
+        return bench.lithify(store, "append", TOPIC, file, "--key", "id")
+
+    convert = f"SELECT * FROM read_ndjson({literal(str(file))})"
+    theirs = partial(bench.peer, "duckdb", convert, None, converted / "result.parquet")
+    side, *peers = interleave({"lithify": ours, "duckdb": theirs}, bench.runs).values()
+    if peers:
+        columns = "decode(key)::BIGINT, decode(value)->>'session'"
+        appended = fingerprint(bench, bench.segments(store), columns)
+        require_equal("results", appended, fingerprint(bench, converted, "id, session"))
+    yield compared("append", side, peers, "1x")
+
+
+def query(bench: Bench) -> Iterator[Row]:
+    store, records = orders(bench), bench.scaled(RECORDS)
+    source = bench.segments(store)
+    listing = 'SELECT "offset", {value} AS value FROM t WHERE '
+    queries = {
+        "one key": listing + "key = 'order-00000007' ORDER BY 1",
+        "last 100": listing + f'"offset" >= {records - 100} ORDER BY 1',
+        "an hour": """SELECT count(*) AS n, sum({quantity}) AS total FROM t WHERE "timestamp"
+            BETWEEN '2026-01-09T10:00:00Z' AND '2026-01-09T11:00:00Z'""",
+        "group by": "SELECT {country} AS country, count(*) AS n FROM t GROUP BY 1 ORDER BY 1",
+    }
+    for name, template in queries.items():
+        ours = template.format(value="value", quantity="body->quantity", country="body->country")
+        theirs = template.format(
+            value="decode(value)",
+            quantity="(decode(value)->>'quantity')::BIGINT",
+            country="decode(value)->>'country'",
+        )
+        sides: Sides = {
+            "lithify": partial(bench.lithify, store, "query", ours, "--format", "json"),
+            "duckdb": partial(bench.peer, "duckdb", theirs, source),
+        }
+        side, *peers = interleave(sides, bench.runs).values()
+        for peer in peers:
+            require_equal("answers", json_lines(side.runs[0]), json_lines(peer.runs[0]))
+        yield compared(f"query, {name}", side, peers, "1x")
+
+    bare = bench.copy(store)
+    for segment in bare.rglob("*.parquet"):
+        segment.unlink()
+    count = partial(bench.lithify, bare, "query", "SELECT count(*) AS n FROM t", "--format", "json")
+    side = interleave({"lithify": count}, bench.runs)["lithify"]
+    require_equal("counts", json_lines(side.runs[0]), [{"n": records}])
+    yield Row("query, count", side.cost, "", "right with every segment removed", "reads no segment")
+
+
+def over_s3(bench: Bench) -> Iterator[Row]:
+    local = Pass(bench, bench.with_policy(orders(bench), "compact"))
+    gib = size(bench.segments(local.template)) / 2**30
+    with remote.bucket(bench, local.template) as bucket:
+        sides = interleave({"lithify, local": local, "lithify, S3": bucket.compact}, bench.runs)
+    near, far = sides.values()
+    for field in ("records_after", "bytes_written"):
+        require_equal(field, json.loads(far.runs[0].output)[field], local.report[field])
+    requests = bucket.proxy.requests
+    result = (
+        f"{far.seconds / near.seconds:.2f}x the local time; {requests.total() / gib:,.0f} requests "
+        f"per GiB ({', '.join(f'{count} {method}' for method, count in requests.most_common())})"
+    )
+    yield Row("remote", far.cost, f"local: {near.cost}", result, "1.5x")
+
+
+def many(bench: Bench) -> Iterator[Row]:
+    record = bench.scratch("one.jsonl")
+    record.write_text('{"key":"one","value":"1"}\n')
+    # Each record is larger than `segment.bytes`, so it fills a segment that nothing will combine.
+    noise = "list_aggregate([md5((i * 128 + j)::TEXT) FOR j IN range(128)], 'string_agg', '')"
+
+    def idle(unit: str, count: int) -> dict[str, Side]:
+        wide = unit == "partitions"
+        records = f"""SELECT {"i" if wide else 0}::INT AS "partition", 'k' || i AS key,
+                             {noise} AS value FROM range({count}) r(i)"""
+        options = ["--policy", "compact", "--partitions", count if wide else 1]
+        store = bench.store(f"{unit}-{count}", records, *options, "--set", "segment.bytes=1KiB")
+        store = bench.copy(store)
+        maintain = partial(bench.lithify, store, "maintain", "--once", "--json")
+        maintain()
+        files = bench.lithify(store, "files", TOPIC).output.splitlines()
+        require_equal("segment counts", len(files), count)
+        sides = interleave({f"lithify, {count:,} {unit}, idle round": maintain}, bench.runs)
+        require_equal("idle passes", json.loads(maintain().output)["passes"], 0)
+        add = partial(bench.lithify, store, "append", TOPIC, record)
+        sides |= interleave({f"lithify, {count:,} {unit}, small append": add}, bench.runs)
+        return sides
+
+    for unit, count in (("partitions", 1_000), ("segments", 10_000)):
+        tenths, wholes = idle(unit, bench.scaled(count // 10)), idle(unit, bench.scaled(count))
+        for tenth, whole in zip(tenths.values(), wholes.values(), strict=True):
+            result = f"{whole.seconds / tenth.seconds:.1f}x the time"
+            name = whole.name.replace("lithify", "many")
+            yield Row(name, whole.cost, f"a tenth: {tenth.cost}", result, "at most 10x")
+
+
+WORKLOADS: dict[str, Callable[[Bench], Iterator[Row]]] = {
+    "latest": partial(latest, keys=data.uniform),
+    "sum": multiplicities,
+    "versioned": versioned,
+    "zipf": partial(latest, keys=data.zipf),
+    "steady": steady,
+    "retention": retention,
+    "query": query,
+    "append": append,
+    "remote": over_s3,
+    "many": many,
+    "large": large,
+}
