@@ -1,0 +1,353 @@
+//! Where every format ends: records are checked, given their keys and timestamps, and collected as
+//! Arrow columns, along with what must be known about the input as a whole.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use datafusion::arrow::array::{
+    ArrayBuilder, ArrayRef, BinaryBuilder, BinaryViewBuilder, Int32Builder, Int64Builder,
+    ListArray, RecordBatch, StringBuilder, StructArray, TimestampMillisecondBuilder,
+};
+use datafusion::arrow::buffer::OffsetBuffer;
+use datafusion::arrow::datatypes::{DataType, Field};
+
+use super::options::ReadOptions;
+use super::select::Selector;
+use super::time;
+use crate::formats::counted;
+use crate::formats::infer::Inference;
+use crate::formats::token::{self, Member, excerpt};
+use crate::log::MAX_RECORD_BYTES;
+use crate::log::segment::header_fields;
+use crate::{Error, Result};
+
+/// The instants that the log accepts.
+const TIMESTAMPS: std::ops::Range<i64> = -62_135_596_800_000..253_402_300_800_000;
+
+/// What the user and the topic ask of each record.
+#[derive(Clone, Debug)]
+pub(super) struct Rules {
+    pub options: ReadOptions,
+    pub key: Option<Selector>,
+    pub timestamp: Option<Selector>,
+    /// Whether to infer a schema from the values.
+    pub infer: bool,
+    /// How many partitions a record can name; `None` where that is not to be checked.
+    pub partitions: Option<i32>,
+    pub keep_offsets: bool,
+}
+
+impl Rules {
+    pub fn new(options: ReadOptions) -> Result<Self> {
+        let select = |flag, spelled: &Option<String>| {
+            spelled.as_deref().map(|spelled| Selector::new(flag, spelled)).transpose()
+        };
+        let (key, timestamp) =
+            (select("--key", &options.key)?, select("--timestamp", &options.timestamp)?);
+        if timestamp.as_ref().is_some_and(|selector| selector.parts() > 1) {
+            return Err(Error::invalid(
+                "--timestamp takes one field; write a|b for the first that is present",
+            ));
+        }
+        Ok(Self { options, key, timestamp, infer: false, partitions: None, keep_offsets: false })
+    }
+
+    pub fn selectors(&self) -> impl Iterator<Item = &Selector> {
+        self.key.iter().chain(&self.timestamp)
+    }
+}
+
+/// A record as an input gives it.
+#[derive(Default)]
+pub(super) struct Record<'a> {
+    pub partition: Option<i64>,
+    pub offset: Option<i64>,
+    pub timestamp: Option<i64>,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+}
+
+/// What was learnt from a part of the input.
+#[derive(Default)]
+pub(super) struct Findings {
+    pub records: u64,
+    pub values: u64,
+    pub inference: Inference,
+    /// One more than the highest partition named.
+    pub partitions: i32,
+    /// The first few Kafka topics that a dump names.
+    pub topics: BTreeSet<Vec<u8>>,
+    /// Lines that are only `null`.
+    pub nulls: u64,
+    /// The field names of some value, to offer where a selector fits none.
+    fields: Vec<String>,
+    key: Selected,
+    timestamp: Selected,
+    units_assumed: u64,
+}
+
+#[derive(Default)]
+struct Selected {
+    fits: bool,
+    missing: u64,
+}
+
+impl Findings {
+    const TOPICS: usize = 10;
+
+    pub fn saw_topic(&mut self, topic: &[u8]) {
+        if !self.topics.contains(topic) && self.topics.len() < Self::TOPICS {
+            self.topics.insert(topic.to_vec());
+        }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.records += other.records;
+        self.values += other.values;
+        self.inference.merge(other.inference);
+        self.partitions = self.partitions.max(other.partitions);
+        other.topics.iter().for_each(|topic| self.saw_topic(topic));
+        self.nulls += other.nulls;
+        if self.fields.is_empty() {
+            self.fields = other.fields;
+        }
+        for (mine, theirs) in [(&mut self.key, other.key), (&mut self.timestamp, other.timestamp)] {
+            mine.fits |= theirs.fits;
+            mine.missing += theirs.missing;
+        }
+        self.units_assumed += other.units_assumed;
+    }
+
+    /// Refuses a dump of several topics, unless one of them was asked for.
+    pub fn check_topics(&self, rules: &Rules, whole: bool) -> Result<()> {
+        let topics = self.topics.iter().map(|topic| excerpt(topic)).collect::<Vec<_>>().join(", ");
+        Err(Error::invalid(match &rules.options.source_topic {
+            None if self.topics.len() > 1 => {
+                format!(
+                    "the dump mixes the topics {topics}; say which one is meant with --source-topic"
+                )
+            }
+            Some(wanted) if whole && self.records == 0 && !topics.is_empty() => {
+                format!("--source-topic {wanted}: the dump has only {topics}")
+            }
+            _ => return Ok(()),
+        }))
+    }
+
+    /// Refuses a selector that fits no record of a whole input.
+    pub fn check_selectors(&self, rules: &Rules) -> Result<()> {
+        for (selector, selected) in [(&rules.key, &self.key), (&rules.timestamp, &self.timestamp)] {
+            if let Some(selector) = selector.as_ref().filter(|_| self.values > 0 && !selected.fits)
+            {
+                return Err(selector.unknown(&self.fields));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        [
+            (self.key.missing, "had no value for --key: a record without a key is never compacted by key"),
+            (self.timestamp.missing, "had no value for --timestamp, and got the time of the append"),
+            (self.nulls, "came from a line that is only `null`: a tombstone without a key deletes nothing"),
+            (self.units_assumed, "had a timestamp whose size does not tell its unit, read as milliseconds; --epoch names the unit"),
+        ]
+        .into_iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, what)| format!("{} {what}", counted(count, "record")))
+    }
+}
+
+/// Records under construction.
+pub(super) struct Batch<'a> {
+    pub rules: &'a Rules,
+    pub findings: Findings,
+    partitions: Int32Builder,
+    offsets: Int64Builder,
+    timestamps: TimestampMillisecondBuilder,
+    keys: BinaryViewBuilder,
+    values: BinaryViewBuilder,
+    header_ends: Vec<i32>,
+    header_names: StringBuilder,
+    header_values: BinaryBuilder,
+    header_bytes: usize,
+    last_offsets: BTreeMap<i32, i64>,
+    scratch: Vec<u8>,
+}
+
+pub(super) struct Parsed {
+    pub records: RecordBatch,
+    pub findings: Findings,
+}
+
+impl<'a> Batch<'a> {
+    pub fn new(rules: &'a Rules, rows: usize) -> Self {
+        Self {
+            rules,
+            findings: Findings::default(),
+            partitions: Int32Builder::with_capacity(rows),
+            offsets: Int64Builder::with_capacity(rows),
+            timestamps: TimestampMillisecondBuilder::with_capacity(rows),
+            keys: BinaryViewBuilder::with_capacity(rows),
+            values: BinaryViewBuilder::with_capacity(rows).with_fixed_block_size(128 * 1024),
+            header_ends: vec![0],
+            header_names: StringBuilder::new(),
+            header_values: BinaryBuilder::new(),
+            header_bytes: 0,
+            last_offsets: BTreeMap::new(),
+            scratch: Vec::new(),
+        }
+    }
+
+    /// Whether to take a record of this Kafka topic.
+    pub fn wants(&mut self, topic: &[u8]) -> bool {
+        self.findings.saw_topic(topic);
+        self.rules.options.source_topic.as_ref().is_none_or(|wanted| wanted.as_bytes() == topic)
+    }
+
+    /// Adds a header to the record that is pushed next.
+    pub fn header(&mut self, name: &[u8], value: Option<&[u8]>) -> Result<()> {
+        let name =
+            str::from_utf8(name).map_err(|_| Error::invalid("a header's name must be UTF-8"))?;
+        self.header_bytes += name.len() + value.map_or(0, <[u8]>::len);
+        self.header_names.append_value(name);
+        self.header_values.append_option(value);
+        Ok(())
+    }
+
+    /// Adds a record, whose value is parsed only if something needs its fields.
+    pub fn push(&mut self, record: Record) -> Result<()> {
+        let needed = self.rules.infer || self.rules.selectors().next().is_some();
+        let fields = record.value.filter(|_| needed).and_then(token::object);
+        self.push_parsed(record, fields.as_deref())
+    }
+
+    /// Adds a record whose value has these fields, or is no JSON object.
+    pub fn push_parsed(&mut self, record: Record, fields: Option<&[Member]>) -> Result<()> {
+        let Record { partition, offset, mut timestamp, mut key, value } = record;
+        let mut scratch = std::mem::take(&mut self.scratch);
+        if value.is_some() {
+            self.findings.values += 1;
+            if self.rules.infer {
+                self.findings.inference.observe(fields);
+            }
+            let fields = fields.unwrap_or_default();
+            if self.findings.fields.is_empty() {
+                let names =
+                    fields.iter().map(|field| String::from_utf8_lossy(&field.name).into_owned());
+                self.findings.fields = names.collect();
+            }
+            if self.rules.timestamp.is_some() {
+                timestamp = self.select_timestamp(fields)?.or(timestamp);
+                self.findings.timestamp.missing += u64::from(timestamp.is_none());
+            }
+            if let Some(selector) = &self.rules.key {
+                scratch.clear();
+                let selected = &mut self.findings.key;
+                selected.fits = selected.fits || selector.fits(fields);
+                if selector.write_key(fields, &mut scratch)? {
+                    key = Some(&scratch);
+                }
+                selected.missing += u64::from(key.is_none());
+            }
+        }
+        let size = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
+        let bytes = size(key) + size(value) + std::mem::take(&mut self.header_bytes);
+        if bytes > MAX_RECORD_BYTES {
+            let limit = bytesize::ByteSize(MAX_RECORD_BYTES as u64);
+            return Err(Error::invalid(format!(
+                "the record has {bytes} bytes; the limit is {limit}"
+            )));
+        }
+        let partition = partition.map(|partition| self.check_partition(partition)).transpose()?;
+        if self.rules.keep_offsets {
+            self.check_offset(partition, offset)?;
+        }
+        if let Some(millis) = timestamp.filter(|millis| !TIMESTAMPS.contains(millis)) {
+            let cause = "is not in the years 1 to 9999 as milliseconds; name its unit with --epoch";
+            return Err(Error::invalid(format!("timestamp {millis} {cause}")));
+        }
+        self.partitions.append_option(partition);
+        self.offsets.append_option(offset);
+        self.timestamps.append_option(timestamp);
+        self.keys.append_option(key);
+        self.values.append_option(value);
+        self.header_ends.push(self.header_names.len() as i32);
+        self.findings.records += 1;
+        self.scratch = scratch;
+        Ok(())
+    }
+
+    /// The instant in the field that `--timestamp` names, if `fields` has it.
+    pub fn select_timestamp(&mut self, fields: &[Member]) -> Result<Option<i64>> {
+        let Some(selector) = &self.rules.timestamp else { return Ok(None) };
+        let Some(value) = selector.find(0, fields) else { return Ok(None) };
+        self.findings.timestamp.fits = true;
+        self.timestamp(value)
+            .map_err(|error| error.at(format_args!("--timestamp {}", selector.spelled)))
+    }
+
+    /// Reads a JSON value as an instant.
+    pub fn timestamp(&mut self, value: &[u8]) -> Result<Option<i64>> {
+        let text = String::from_utf8_lossy(token::bytes(value, &mut self.scratch).unwrap_or(value));
+        if value == b"null" || text.trim().is_empty() {
+            return Ok(None);
+        }
+        let options = &self.rules.options;
+        let instant = time::instant(text.trim(), options.date_order, options.epoch)?;
+        self.findings.units_assumed += u64::from(instant.unit_assumed);
+        Ok(Some(instant.utc.and_utc().timestamp_millis()))
+    }
+
+    fn check_partition(&mut self, partition: i64) -> Result<i32> {
+        let number = i32::try_from(partition).ok().filter(|number| (0..i32::MAX).contains(number));
+        let number =
+            number.ok_or_else(|| Error::invalid(format!("{partition} is not a partition")))?;
+        self.findings.partitions = self.findings.partitions.max(number + 1);
+        match self.rules.partitions {
+            Some(count) if number >= count => Err(Error::invalid(format!(
+                "the record names partition {number}, but the topic has {}; add partitions with \
+                 `topic alter --partitions N`, or put every record in one with --partition",
+                counted(count as u64, "partition"),
+            ))),
+            _ => Ok(number),
+        }
+    }
+
+    /// The log checks this too, and across chunks, but it cannot name the line.
+    fn check_offset(&mut self, partition: Option<i32>, offset: Option<i64>) -> Result<()> {
+        let offset = offset.filter(|offset| *offset >= 0).ok_or_else(|| {
+            Error::invalid("--keep-offsets needs an offset of 0 or more in every record")
+        })?;
+        let partition = partition.or((self.rules.partitions == Some(1)).then_some(0));
+        match partition.and_then(|partition| self.last_offsets.insert(partition, offset)) {
+            Some(last) if last >= offset => Err(Error::invalid(format!(
+                "offset {offset} comes after offset {last}; offsets that are kept must ascend"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn finish(mut self) -> Result<Parsed> {
+        let pairs: Vec<ArrayRef> =
+            vec![Arc::new(self.header_names.finish()), Arc::new(self.header_values.finish())];
+        let headers = ListArray::try_new(
+            Arc::new(Field::new_list_field(DataType::Struct(header_fields()), true)),
+            OffsetBuffer::new(self.header_ends.into()),
+            Arc::new(StructArray::try_new(header_fields(), pairs, None)?),
+            None,
+        )?;
+        let columns: [(&str, ArrayRef); 6] = [
+            ("partition", Arc::new(self.partitions.finish())),
+            ("offset", Arc::new(self.offsets.finish())),
+            ("timestamp", Arc::new(self.timestamps.finish().with_timezone("UTC"))),
+            ("key", Arc::new(self.keys.finish())),
+            ("value", Arc::new(self.values.finish())),
+            ("headers", Arc::new(headers)),
+        ];
+        let records = RecordBatch::try_from_iter_with_nullable(
+            columns.map(|(name, array)| (name, array, true)),
+        )?;
+        Ok(Parsed { records, findings: self.findings })
+    }
+}

@@ -1,0 +1,45 @@
+//! One thread reads, a few parse, and the results arrive in the order of the input.
+
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+
+use crate::{Error, Result};
+
+/// Results in order. Dropping this stops the reading.
+pub(super) struct Ordered<T>(mpsc::Receiver<Option<JoinHandle<Result<T>>>>);
+
+impl<T: Send + 'static> Ordered<T> {
+    /// Runs `work` on each item, at most `ahead` items ahead of the consumer.
+    pub fn new<I: Send + 'static>(
+        items: impl Iterator<Item = Result<I>> + Send + 'static,
+        ahead: usize,
+        work: impl Fn(I) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let (sender, receiver) = mpsc::channel(ahead.max(1));
+        let (runtime, work) = (Handle::current(), Arc::new(work));
+        // Not a blocking task: the runtime would wait for it at exit, and a pipe may never close.
+        std::thread::Builder::new().name("read".into()).spawn(move || {
+            for item in items {
+                let (work, failed) = (work.clone(), item.is_err());
+                let task = runtime.spawn_blocking(move || work(item?));
+                if sender.blocking_send(Some(task)).is_err() || failed {
+                    return;
+                }
+            }
+            let _ = sender.blocking_send(None);
+        })?;
+        Ok(Self(receiver))
+    }
+
+    /// `None` only once the reader has said that it saw the end, so its death never passes for one.
+    pub async fn next(&mut self) -> Result<Option<T>> {
+        match self.0.recv().await {
+            Some(Some(task)) => task.await?.map(Some),
+            Some(None) => Ok(None),
+            None => Err(Error::invalid("the input is damaged: reading stopped before its end")),
+        }
+    }
+}

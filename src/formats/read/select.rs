@@ -1,0 +1,161 @@
+//! Finds the fields that `--key` and `--timestamp` name.
+
+use crate::formats::token::{self, Member, excerpt};
+use crate::sql::json::write_string;
+use crate::{Error, Result};
+
+/// `a.b|c,d`: the parts `a.b|c` and `d`, each the first of its paths that has a value.
+#[derive(Clone, Debug)]
+pub(super) struct Selector {
+    pub flag: &'static str,
+    pub spelled: String,
+    parts: Vec<Vec<Path>>,
+}
+
+#[derive(Clone, Debug)]
+struct Path {
+    exact: String,
+    lower: String,
+}
+
+impl Selector {
+    pub fn new(flag: &'static str, spelled: &str) -> Result<Self> {
+        let path = |text: &str| match text.trim() {
+            "" => Err(Error::invalid(format!(
+                "{flag} {}: a field name is empty",
+                excerpt(spelled.as_bytes())
+            ))),
+            text => Ok(Path { exact: text.to_owned(), lower: text.to_lowercase() }),
+        };
+        let parts = spelled.split(',').map(|part| part.split('|').map(path).collect());
+        Ok(Self { flag, spelled: spelled.to_owned(), parts: parts.collect::<Result<_>>()? })
+    }
+
+    pub fn parts(&self) -> usize {
+        self.parts.len()
+    }
+
+    /// A part's value as JSON, which is `null` where the field is there without one.
+    pub fn find<'a>(&self, part: usize, row: &[Member<'a>]) -> Option<&'a [u8]> {
+        let mut found = None;
+        for path in &self.parts[part] {
+            found = path.find(row).or(found);
+            if found.is_some_and(|value| value != b"null") {
+                break;
+            }
+        }
+        found
+    }
+
+    /// Whether every part names a field of the row.
+    pub fn fits(&self, row: &[Member]) -> bool {
+        (0..self.parts()).all(|part| self.find(part, row).is_some())
+    }
+
+    /// Whether every part starts at one of these columns.
+    pub fn could_fit(&self, columns: &[String]) -> bool {
+        let starts = |path: &Path, column: &String| {
+            let heads = path.lower.match_indices('.').map(|(dot, _)| &path.lower[..dot]);
+            heads.chain([path.lower.as_str()]).any(|head| same_name(head, column))
+        };
+        let any_column = |path: &Path| columns.iter().any(|column| starts(path, column));
+        let wrapped = ["schema", "payload"].iter().all(|name| columns.iter().any(|c| c == name));
+        wrapped || self.parts.iter().all(|paths| paths.iter().any(any_column))
+    }
+
+    /// Whether one of the paths is this column.
+    pub fn names(&self, column: &str) -> bool {
+        self.parts.iter().flatten().any(|path| same_name(&path.lower, column))
+    }
+
+    /// Writes the key: one field's text, or a JSON array of the texts of several. Texts, so that
+    /// 7 and "7" are one key. False where no part has a value.
+    pub fn write_key(&self, row: &[Member], out: &mut Vec<u8>) -> Result<bool> {
+        let (mut scratch, mut any) = (Vec::new(), false);
+        for part in 0..self.parts() {
+            let text = match self.find(part, row).filter(|value| value != b"null") {
+                Some(value @ [b'{' | b'[', ..]) => {
+                    scratch.clear();
+                    token::minify(value, &mut scratch);
+                    Some(scratch.as_slice())
+                }
+                Some(value) => Some(token::bytes(value, &mut scratch).ok_or_else(lone_surrogate)?),
+                None => None,
+            };
+            any |= text.is_some();
+            if self.parts() == 1 {
+                out.extend_from_slice(text.unwrap_or_default());
+                return Ok(any);
+            }
+            out.push(if part == 0 { b'[' } else { b',' });
+            match text {
+                Some(text) => write_string(&String::from_utf8_lossy(text), out),
+                None => out.extend_from_slice(b"null"),
+            }
+        }
+        out.push(b']');
+        Ok(any)
+    }
+
+    /// The error for a selector that fits no row of an input that has these fields.
+    pub fn unknown(&self, fields: &[String]) -> Error {
+        const LISTED: usize = 20;
+        let mut listed: Vec<_> =
+            fields.iter().take(LISTED).map(|f| excerpt(f.as_bytes())).collect();
+        if fields.len() > LISTED {
+            listed.push("...".into());
+        }
+        let known = match listed.is_empty() {
+            true => "the values are not JSON objects".to_owned(),
+            false => format!("the fields are {}", listed.join(", ")),
+        };
+        Error::invalid(format!(
+            "{} {}: no such field in the input; {known}",
+            self.flag, self.spelled
+        ))
+    }
+}
+
+impl Path {
+    fn find<'a>(&self, row: &[Member<'a>]) -> Option<&'a [u8]> {
+        let direct = |row: &[Member<'a>]| {
+            descend(row, self.exact.as_bytes(), &|a, b| a == b)
+                .or_else(|| descend(row, self.lower.as_bytes(), &loosely_equal))
+        };
+        // Kafka Connect can wrap each value as {"schema": ..., "payload": ...}.
+        direct(row).or_else(|| {
+            token::member(row, "schema")?;
+            direct(&token::object(token::member(row, "payload")?)?)
+        })
+    }
+}
+
+/// Follows a dotted path. A name may itself hold dots, so names are matched as prefixes of it.
+fn descend<'a>(
+    row: &[Member<'a>],
+    path: &[u8],
+    equal: &impl Fn(&[u8], &[u8]) -> bool,
+) -> Option<&'a [u8]> {
+    row.iter().rev().find_map(|member| match path.split_at_checked(member.name.len())? {
+        (name, []) if equal(name, &member.name) => Some(member.value),
+        (name, [b'.', rest @ ..]) if equal(name, &member.name) => {
+            descend(&token::object(member.value)?, rest, equal)
+        }
+        _ => None,
+    })
+}
+
+fn loosely_equal(a: &[u8], b: &[u8]) -> bool {
+    let fold =
+        |&byte: &u8| if matches!(byte, b' ' | b'-') { b'_' } else { byte.to_ascii_lowercase() };
+    a.iter().map(fold).eq(b.iter().map(fold))
+}
+
+/// Whether two names differ only in case and in what stands between their words.
+pub(super) fn same_name(a: &str, b: &str) -> bool {
+    loosely_equal(a.to_lowercase().as_bytes(), b.to_lowercase().as_bytes())
+}
+
+pub(super) fn lone_surrogate() -> Error {
+    Error::invalid("a string holds half of a UTF-16 surrogate pair, which is not text")
+}

@@ -1,0 +1,144 @@
+//! Writes a cell as the JSON that its column's type asks for, or says why it cannot be.
+
+use std::io::Write;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use chrono::{NaiveTime, SecondsFormat};
+use datafusion::arrow::datatypes::DataType;
+
+use super::number;
+use super::split::Cell;
+use crate::formats::digits::Decimal;
+use crate::formats::read::options::{DateOrder, Epoch, Mark};
+use crate::formats::read::time;
+use crate::formats::token::{self, excerpt};
+use crate::sql::{JSON, json};
+use crate::{Error, Result};
+
+/// How a column spells things. `None` where nothing settles it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Convention {
+    pub mark: Option<Mark>,
+    pub order: Option<DateOrder>,
+    pub epoch: Option<Epoch>,
+}
+
+/// Whether a cell stands for no value. Fewer words do among text than among numbers.
+pub(super) fn is_missing(text: &str, markers: &[String], among_text: bool) -> bool {
+    match text {
+        "" => true,
+        _ if !markers.is_empty() => markers.iter().any(|marker| marker == text),
+        "NA" | "NULL" | "\\N" => true,
+        "N/A" | "n/a" | "#N/A" | "NaN" | "nan" | "null" | "None" => !among_text,
+        _ => false,
+    }
+}
+
+pub(super) fn boolean(text: &str) -> Option<bool> {
+    [("true", true), ("false", false)]
+        .into_iter()
+        .find(|(word, _)| text.eq_ignore_ascii_case(word))
+        .map(|(_, b)| b)
+}
+
+pub(super) struct Column {
+    /// Which cell of a row.
+    pub index: usize,
+    pub name: String,
+    pub data_type: DataType,
+    pub convention: Convention,
+}
+
+impl Column {
+    /// Writes a cell that is not missing.
+    pub fn write(&self, cell: &Cell, out: &mut Vec<u8>) -> Result<()> {
+        let (text, Convention { order, epoch, .. }) = (cell.plain(), self.convention);
+        match &self.data_type {
+            DataType::Utf8View => json::write_string(&cell.text(), out),
+            DataType::Boolean => {
+                let value = boolean(text).or(match text.to_ascii_lowercase().as_str() {
+                    "1" | "t" | "y" | "yes" => Some(true),
+                    "0" | "f" | "n" | "no" => Some(false),
+                    _ => None,
+                });
+                write!(out, "{}", value.ok_or_else(|| misfit(text, "true or false"))?)?;
+            }
+            DataType::Date32 => match time::date(text, order)?.utc {
+                midnight if midnight.time() == NaiveTime::MIN => {
+                    write!(out, "\"{}\"", midnight.date())?
+                }
+                _ => return Err(misfit(text, "a date without a time")),
+            },
+            DataType::Timestamp(..) => {
+                let instant = time::instant(text, order, epoch)?.utc.and_utc();
+                json::write_string(&instant.to_rfc3339_opts(SecondsFormat::AutoSi, true), out);
+            }
+            DataType::Time32(_) | DataType::Time64(_) => match time::clock(text) {
+                Some((time, "")) => write!(out, "\"{time}\"")?,
+                _ => return Err(misfit(text, "a time of day")),
+            },
+            DataType::Binary => match BASE64_STANDARD.decode(text) {
+                Ok(_) => json::write_string(text, out),
+                Err(_) => return Err(misfit(text, "base64")),
+            },
+            numeric if numeric.is_numeric() => self.write_number(text, out)?,
+            nested => match (cell.text(), nested) {
+                (text, _) if *nested == JSON && !json::validate(text.as_bytes()) => {
+                    json::write_string(&text, out)
+                }
+                (text, DataType::Struct(_)) if token::object(text.as_bytes()).is_none() => {
+                    return Err(misfit(&text, "a JSON object"));
+                }
+                (text, DataType::List(_))
+                    if !text.starts_with('[') || !json::validate(text.as_bytes()) =>
+                {
+                    return Err(misfit(&text, "a JSON array"));
+                }
+                (text, _) => token::minify(text.as_bytes(), out),
+            },
+        }
+        Ok(())
+    }
+
+    fn write_number(&self, text: &str, out: &mut Vec<u8>) -> Result<()> {
+        let mark = self.convention.mark;
+        if mark.is_none() && text.contains(',') {
+            return Err(Error::invalid(format!(
+                "the comma in {} can mark a fraction or thousands; pass --decimal-mark comma or --decimal-mark point",
+                excerpt(text.as_bytes()),
+            )));
+        }
+        let number = number::as_json(text, mark.unwrap_or(Mark::Point))
+            .ok_or_else(|| misfit(text, "a number"))?;
+        let decimal = || Decimal::new(number.trim_start_matches('-'));
+        match self.data_type {
+            DataType::Decimal128(precision, scale) => {
+                let fits = |scaled: &i128| *scaled < 10i128.pow(precision.into());
+                let wanted = || misfit(text, &format!("a DECIMAL({precision},{scale})"));
+                decimal().scaled(scale.into()).filter(fits).ok_or_else(wanted)?;
+            }
+            ref integer if integer.is_integer() => {
+                let bits = 8 * integer.primitive_width().unwrap_or(8) as u32;
+                let low = if integer.is_signed_integer() { -(1i128 << (bits - 1)) } else { 0 };
+                let high = low + (1 << bits) - 1;
+                let sign = if number.starts_with('-') { -1 } else { 1 };
+                let whole = number.parse().ok().or_else(|| Some(sign * decimal().scaled(0)?));
+                let wanted = || misfit(text, &format!("a whole number from {low} to {high}"));
+                let whole =
+                    whole.filter(|whole| (low..=high).contains(whole)).ok_or_else(wanted)?;
+                out.extend_from_slice(itoa::Buffer::new().format(whole).as_bytes());
+                return Ok(());
+            }
+            _ => {}
+        }
+        out.extend_from_slice(number.as_bytes());
+        Ok(())
+    }
+}
+
+fn misfit(text: &str, wanted: &str) -> Error {
+    Error::invalid(format!(
+        "{} is not {wanted}, as the topic's schema requires; mend the cell, or change the type with `topic alter --schema`",
+        excerpt(text.as_bytes()),
+    ))
+}

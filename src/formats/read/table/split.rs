@@ -1,0 +1,115 @@
+//! Splits delimited text into cells.
+//!
+//! The `csv` crate would not do: it hides whether a cell was quoted, which tells `"NA"` from `NA`,
+//! and it lets an unclosed quote swallow the rest of the file without complaint.
+
+use std::borrow::Cow;
+
+use memchr::{memchr, memchr3};
+
+use crate::formats::token::not_utf8;
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cell<'a> {
+    /// Without its quotes or, if it has none, without the spaces around it.
+    raw: &'a str,
+    pub quoted: bool,
+}
+
+impl<'a> Cell<'a> {
+    pub const BLANK: Self = Self { raw: "", quoted: false };
+
+    pub fn text(&self) -> Cow<'a, str> {
+        match self.quoted && self.raw.contains('"') {
+            true => self.raw.replace("\"\"", "\"").into(),
+            false => self.raw.into(),
+        }
+    }
+
+    /// The text for a reader of numbers and dates, to whom quotes and padding mean nothing.
+    pub fn plain(&self) -> &'a str {
+        self.raw.trim_ascii()
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.plain().is_empty()
+    }
+}
+
+/// The length of the row that starts `text`, with its line end. `None` if more text is needed.
+pub(in crate::formats::read) fn row_length(
+    text: &[u8],
+    delimiter: u8,
+    last: bool,
+) -> Result<Option<usize>> {
+    let end = match memchr3(b'\n', b'\r', b'"', text) {
+        Some(quote) if text[quote] == b'"' => scan(text, delimiter, last, |_, _| {})?,
+        end => end.or(last.then_some(text.len())),
+    };
+    Ok(end.map(|end| text.len().min(end + 1)))
+}
+
+/// Replaces `cells` by those of a whole row.
+pub(super) fn cells<'a>(row: &'a [u8], delimiter: u8, cells: &mut Vec<Cell<'a>>) -> Result<()> {
+    let text = simdutf8::basic::from_utf8(row).map_err(|_| not_utf8())?;
+    cells.clear();
+    let visit = |range: std::ops::Range<usize>, quoted| {
+        let raw = &text[range];
+        cells.push(Cell { raw: if quoted { raw } else { raw.trim_ascii() }, quoted });
+    };
+    scan(row, delimiter, true, visit).map(drop)
+}
+
+/// Visits the cells of one row, and gives the position of its end.
+fn scan(
+    text: &[u8],
+    delimiter: u8,
+    last: bool,
+    mut visit: impl FnMut(std::ops::Range<usize>, bool),
+) -> Result<Option<usize>> {
+    let ends_cell = |byte: u8| byte == delimiter || byte == b'\n' || byte == b'\r';
+    let skip_spaces =
+        |at: usize| at + text[at..].iter().take_while(|&&b| b == b' ' && b != delimiter).count();
+    let mut start = 0;
+    loop {
+        let (opening, mut end) = (skip_spaces(start), None);
+        if text.get(opening) == Some(&b'"') {
+            let closing = closing_quote(text, opening + 1);
+            match closing.map(|closing| (closing, skip_spaces(closing + 1))) {
+                Some((closing, after)) if text.get(after).is_none_or(|&byte| ends_cell(byte)) => {
+                    visit(opening + 1..closing, true);
+                    end = Some(after);
+                }
+                None if !last => return Ok(None),
+                // Many writers of TSV never quote, so there a quote can be plain text.
+                _ if delimiter == b'\t' => {}
+                None => return Err(Error::invalid("a quoted cell is never closed")),
+                Some(_) => {
+                    return Err(Error::invalid(
+                        "a quoted cell goes on after its closing quote; write a quote inside a cell as \"\"",
+                    ));
+                }
+            }
+        }
+        let end = end.unwrap_or_else(|| {
+            let end = start + text[start..].iter().take_while(|&&byte| !ends_cell(byte)).count();
+            visit(start..end, false);
+            end
+        });
+        match text.get(end) {
+            Some(&byte) if byte == delimiter => start = end + 1,
+            found => return Ok((last || found.is_some()).then_some(end)),
+        }
+    }
+}
+
+fn closing_quote(text: &[u8], mut at: usize) -> Option<usize> {
+    loop {
+        at += memchr(b'"', &text[at..])?;
+        if text.get(at + 1) != Some(&b'"') {
+            return Some(at);
+        }
+        at += 2;
+    }
+}

@@ -1,0 +1,214 @@
+//! Dates and times as people write them. A time without a zone is in UTC.
+
+use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta};
+
+use super::options::{DateOrder, Epoch};
+use crate::formats::digits::Decimal;
+use crate::formats::token::excerpt;
+use crate::{Error, Result};
+
+const YEAR_FIRST: &[&str] = &["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d"];
+const ONE_READING: &[&str] = &[
+    "%d.%m.%Y",
+    "%d %B %Y",
+    "%d-%B-%Y",
+    "%d/%B/%Y",
+    "%d-%B-%y",
+    "%B %d, %Y",
+    "%B %d %Y",
+    "%A, %d %B %Y",
+    "%A, %B %d, %Y",
+];
+const DAY_FIRST: &[&str] = &["%d/%m/%Y", "%d-%m-%Y", "%d/%m/%y"];
+const MONTH_FIRST: &[&str] = &["%m/%d/%Y", "%m-%d-%Y", "%m/%d/%y"];
+const CLOCKS: &[&str] = &["%I:%M:%S%.f %p", "%I:%M %p", "%H:%M:%S%.f", "%H:%M"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Moment {
+    pub utc: NaiveDateTime,
+    pub has_time: bool,
+}
+
+/// What a text means to a reader who puts the day first, and to one who puts the month first.
+#[derive(Clone, Copy)]
+pub(super) struct Readings {
+    pub dmy: Option<Moment>,
+    pub mdy: Option<Moment>,
+}
+
+impl Readings {
+    pub fn of(text: &str) -> Self {
+        let both = |moment| Self { dmy: moment, mdy: moment };
+        if let Ok(instant) = DateTime::parse_from_rfc3339(text) {
+            return both(Some(Moment { utc: instant.naive_utc(), has_time: true }));
+        }
+        if !(6..=64).contains(&text.len()) || !text.bytes().any(|byte| byte.is_ascii_digit()) {
+            return both(None);
+        }
+        if text.bytes().take_while(u8::is_ascii_digit).count() == 4 {
+            return both(moment(text, YEAR_FIRST, 0));
+        }
+        // Short of four digits, chrono would take 1.2.10 for a day in the year 10.
+        let read = |dates| moment(text, dates, 1000);
+        match read(ONE_READING) {
+            None => Self { dmy: read(DAY_FIRST), mdy: read(MONTH_FIRST) },
+            moment => both(moment),
+        }
+    }
+
+    /// The order that the text proves, as 31/01/2024 does.
+    pub fn proof(self) -> Option<DateOrder> {
+        match (self.dmy, self.mdy) {
+            (Some(_), None) => Some(DateOrder::Dmy),
+            (None, Some(_)) => Some(DateOrder::Mdy),
+            _ => None,
+        }
+    }
+}
+
+fn moment(text: &str, dates: &[&str], first_year: i32) -> Option<Moment> {
+    dates.iter().find_map(|format| {
+        let (date, rest) = NaiveDate::parse_and_remainder(text, format).ok()?;
+        if date.year() < first_year {
+            return None;
+        }
+        if rest.is_empty() {
+            return Some(Moment { utc: date.into(), has_time: false });
+        }
+        let rest = rest.strip_prefix(['T', ' ', ',', ':'])?.trim_start();
+        let (time, zone) = clock(rest)?;
+        let utc = date.and_time(time).checked_sub_signed(offset(zone.trim_start())?)?;
+        Some(Moment { utc, has_time: true })
+    })
+}
+
+/// The time of day that starts `text`, and what follows it.
+pub(super) fn clock(text: &str) -> Option<(NaiveTime, &str)> {
+    CLOCKS.iter().find_map(|format| NaiveTime::parse_and_remainder(text, format).ok())
+}
+
+fn offset(zone: &str) -> Option<TimeDelta> {
+    let zone = ["Z", "UTC", "GMT"].iter().find_map(|name| zone.strip_prefix(name)).unwrap_or(zone);
+    if zone.is_empty() {
+        return Some(TimeDelta::zero());
+    }
+    let digits = zone.strip_prefix(['+', '-'])?.replace(':', "");
+    let number: u16 = digits.parse().ok()?;
+    let (hours, minutes) =
+        if digits.len() <= 2 { (number, 0) } else { (number / 100, number % 100) };
+    let east = TimeDelta::minutes((hours * 60 + minutes).into());
+    (hours < 24 && minutes < 60).then_some(if zone.starts_with('-') { -east } else { east })
+}
+
+/// Reads a date, or a date and time.
+pub(super) fn date(text: &str, order: Option<DateOrder>) -> Result<Moment> {
+    let Readings { dmy, mdy } = Readings::of(text);
+    let refuse = |cause: &str| Error::invalid(format!("{} {cause}", excerpt(text.as_bytes())));
+    match (order, dmy, mdy) {
+        (_, None, None) => {
+            Err(refuse("is not a date; write it as 2024-01-31 or 2024-01-31T09:30:00Z"))
+        }
+        (Some(DateOrder::Dmy), ..) => {
+            dmy.ok_or_else(|| refuse("does not have the day first (--date-order dmy)"))
+        }
+        (Some(DateOrder::Mdy), ..) => {
+            mdy.ok_or_else(|| refuse("does not have the month first (--date-order mdy)"))
+        }
+        (None, Some(one), Some(other)) if one != other => Err(refuse(
+            "is ambiguous: it can have the day or the month first; pass --date-order dmy or --date-order mdy",
+        )),
+        (None, Some(moment), _) | (None, _, Some(moment)) => Ok(moment),
+    }
+}
+
+/// An instant, and whether it was a number whose size does not tell its unit.
+pub(super) struct Instant {
+    pub utc: NaiveDateTime,
+    pub unit_assumed: bool,
+}
+
+/// Reads what [`date`] reads, or a number since the epoch.
+pub(super) fn instant(
+    text: &str,
+    order: Option<DateOrder>,
+    unit: Option<Epoch>,
+) -> Result<Instant> {
+    let sure = |utc| Instant { utc, unit_assumed: false };
+    let Some(size) = text.parse().ok().filter(|n: &f64| n.is_finite()).map(f64::abs) else {
+        return date(text, order).map(|moment| sure(moment.utc));
+    };
+    if let Some(utc) = compact_date(text).filter(|_| unit.is_none()) {
+        return Ok(sure(utc));
+    }
+    // From 1973 to 2286, each unit has a range of its own.
+    let told = unit.or(match size {
+        1e8..1e10 => Some(Epoch::S),
+        1e11..1e13 => Some(Epoch::Ms),
+        1e14..1e16 => Some(Epoch::Us),
+        1e17..1e19 => Some(Epoch::Ns),
+        _ => None,
+    });
+    let places = match told.unwrap_or(Epoch::Ms) {
+        Epoch::S => 9,
+        Epoch::Ms => 6,
+        Epoch::Us => 3,
+        Epoch::Ns => 0,
+    };
+    let nanos = match text.parse::<i64>() {
+        Ok(whole) => Some(i128::from(whole) * 10i128.pow(places)),
+        Err(_) => Decimal::new(text.trim_start_matches(['-', '+']))
+            .scaled(places.into())
+            .map(|nanos| if text.starts_with('-') { -nanos } else { nanos }),
+    };
+    nanos
+        .and_then(|nanos| i64::try_from(nanos.div_euclid(1000)).ok())
+        .and_then(DateTime::from_timestamp_micros)
+        .filter(|instant| (0..=9999).contains(&instant.year()))
+        .map(|instant| Instant { utc: instant.naive_utc(), unit_assumed: told.is_none() })
+        .ok_or_else(|| {
+            let number = excerpt(text.as_bytes());
+            Error::invalid(format!(
+                "{number} is out of range for a time; name its unit with --epoch"
+            ))
+        })
+}
+
+/// 20240131 or 20240131093000, which lie between the ranges of the epoch units.
+fn compact_date(text: &str) -> Option<NaiveDateTime> {
+    match text.len() {
+        _ if !text.starts_with("19") && !text.starts_with("20") => None,
+        8 => NaiveDate::parse_from_str(text, "%Y%m%d").ok().map(Into::into),
+        14 => NaiveDateTime::parse_from_str(text, "%Y%m%d%H%M%S").ok(),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn millis(text: &str) -> Result<i64> {
+        instant(text, None, None).map(|instant| instant.utc.and_utc().timestamp_millis())
+    }
+
+    #[test]
+    fn spellings_of_one_instant() {
+        let spellings = "2024-01-31T14:30:00Z|2024-01-31 14:30|2024-01-31 20:00:00+05:30|\
+            2024-01-31T09:30:00.000-0500|2024-01-31 15:30:00+01|2024/01/31 14:30:00 UTC|\
+            31.01.2024 14:30|31/01/2024 14:30:00|1/31/24 2:30 PM|31 Jan 2024 14:30|\
+            January 31, 2024, 2:30:00 pm|Wed, 31 Jan 2024 14:30:00 GMT|31/Jan/2024:14:30:00 +0000|\
+            1706711400|1706711400.0|1.7067114e9|1706711400000|1706711400000000|\
+            1706711400000000000|20240131143000";
+        for text in spellings.split('|') {
+            assert_eq!(millis(text).ok(), Some(1_706_711_400_000), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_unclear_is_refused() {
+        assert!(millis("01/02/2024").unwrap_err().to_string().contains("--date-order"));
+        for text in ["1.2.10", "2024-02-30", "2024-01-31 14:30 EST", "1e300", "NaN", "soon"] {
+            assert!(millis(text).is_err(), "{text}");
+        }
+    }
+}
