@@ -52,15 +52,16 @@ impl SchemaId {
         text.parse().map(Self::Number).ok().or_else(|| parse_uuid(text).map(Self::Guid))
     }
 
-    /// Whether a topic's stored schemas include this one.
-    pub(crate) fn is_in(self, stored: &BTreeMap<String, String>) -> bool {
-        stored.keys().filter_map(|key| parse_key(key)).any(|(_, id)| id == self)
+    /// This schema's text among a topic's stored ones.
+    pub(crate) fn find(self, stored: &BTreeMap<String, String>) -> Option<&str> {
+        let is_this = |key: &str| parse_key(key).is_some_and(|(_, id)| id == self);
+        stored.iter().find(|(key, _)| is_this(key)).map(|(_, text)| text.as_str())
     }
 
     /// Adds a schema to a topic's, unless it is there. A registry hands out numbers in order, so
     /// they tell which version is newest. GUIDs do not: they are stored with their order of arrival.
     pub(crate) fn store(self, schema: &str, stored: &mut BTreeMap<String, String>) {
-        if self.is_in(stored) {
+        if self.find(stored).is_some() {
             return;
         }
         let last = stored.keys().filter_map(|key| parse_key(key)).map(|(rank, _)| rank).max();

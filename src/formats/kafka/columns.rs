@@ -1,0 +1,94 @@
+//! Turns the messages that a consumer receives into the columns that an append takes.
+
+use std::ffi::CStr;
+use std::ptr;
+use std::sync::Arc;
+
+use rdkafka::Message;
+use rdkafka::bindings::{rd_kafka_header_get_all, rd_kafka_message_headers};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR as FOUND;
+
+use crate::Result;
+use crate::arrow::array::{
+    ArrayRef, BinaryBuilder, BinaryViewBuilder, Int32Builder, Int64Builder, ListArray, RecordBatch,
+    StringBuilder, StructArray,
+};
+use crate::arrow::buffer::OffsetBuffer;
+use crate::arrow::datatypes::{DataType, Field};
+use crate::log::segment::header_fields;
+
+/// What a record costs besides its key, value and headers.
+const RECORD_OVERHEAD: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Columns {
+    partitions: Int32Builder,
+    offsets: Int64Builder,
+    timestamps: Int64Builder,
+    keys: BinaryViewBuilder,
+    values: BinaryViewBuilder,
+    header_counts: Vec<usize>,
+    header_keys: StringBuilder,
+    header_values: BinaryBuilder,
+    bytes: usize,
+}
+
+impl Columns {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn push(&mut self, message: &BorrowedMessage) {
+        self.partitions.append_value(message.partition());
+        self.offsets.append_value(message.offset());
+        self.timestamps.append_option(message.timestamp().to_millis());
+        self.keys.append_option(message.key());
+        self.values.append_option(message.payload());
+        self.bytes += RECORD_OVERHEAD + message.key_len() + message.payload_len();
+        let mut count = 0;
+        while let Some((key, value)) = header(message, count) {
+            self.header_keys.append_value(key.to_string_lossy());
+            self.header_values.append_option(value);
+            self.bytes += key.count_bytes() + value.map_or(0, <[u8]>::len);
+            count += 1;
+        }
+        self.header_counts.push(count);
+    }
+
+    pub fn finish(mut self) -> Result<RecordBatch> {
+        let entries: Vec<ArrayRef> =
+            vec![Arc::new(self.header_keys.finish()), Arc::new(self.header_values.finish())];
+        let headers = ListArray::try_new(
+            Arc::new(Field::new_list_field(DataType::Struct(header_fields()), true)),
+            OffsetBuffer::from_lengths(self.header_counts),
+            Arc::new(StructArray::try_new(header_fields(), entries, None)?),
+            None,
+        )?;
+        Ok(RecordBatch::try_from_iter([
+            ("partition", Arc::new(self.partitions.finish()) as ArrayRef),
+            ("offset", Arc::new(self.offsets.finish())),
+            ("timestamp", Arc::new(self.timestamps.finish())),
+            ("key", Arc::new(self.keys.finish())),
+            ("value", Arc::new(self.values.finish())),
+            ("headers", Arc::new(headers)),
+        ])?)
+    }
+}
+
+/// A message's header. The safe accessor panics on a name that is not UTF-8, which any producer
+/// can send.
+fn header<'a>(message: &'a BorrowedMessage, index: usize) -> Option<(&'a CStr, Option<&'a [u8]>)> {
+    let (mut headers, mut key, mut value, mut size) =
+        (ptr::null_mut(), ptr::null(), ptr::null(), 0);
+    // SAFETY: the message owns its headers, and outlives the result. On success the key is
+    // NUL-terminated, and the value is null or has `size` bytes.
+    unsafe {
+        let found = rd_kafka_message_headers(message.ptr(), &mut headers) == FOUND
+            && rd_kafka_header_get_all(headers, index, &mut key, &mut value, &mut size) == FOUND;
+        found.then(|| {
+            let value = (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size));
+            (CStr::from_ptr(key), value)
+        })
+    }
+}

@@ -1,0 +1,304 @@
+//! Copies one Kafka topic into the store, at the same partitions and offsets.
+//!
+//! Every append leaves out the offsets that its partition already has, so a mirror that crashes, or
+//! races another, can only repeat work. That also makes recovery simple: whatever goes wrong or
+//! changes, the session is dropped and a new one begins where the store says.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{Message, Offset};
+use serde::Serialize;
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::cluster::{SILENCE, Source};
+use super::columns::Columns;
+use super::resume::{Place, diverged};
+use super::{Cluster, Counter, Registry, Schemas};
+use crate::log::{AppendOptions, Appender, OffsetMode, Store, Topic, TopicConfig};
+use crate::{Error, ErrorKind, Result};
+
+/// How often a session looks at its deadlines.
+const TICK: Duration = Duration::from_millis(100);
+/// How often it asks for added partitions, and how long a mirror waits after a failure.
+const RECHECK: Duration = Duration::from_secs(3);
+/// Records are handed to the append in pieces of this size.
+const PIECE_BYTES: usize = 4 << 20;
+
+#[derive(Clone)]
+pub(crate) struct MirrorOptions {
+    pub cluster: Cluster,
+    pub registry: Option<Registry>,
+    /// Stop at the present end of each partition.
+    pub once: bool,
+    /// Go on where Kafka has removed records that were never copied.
+    pub skip_lost: bool,
+    /// Commit when this much has been read, or this long after the first record.
+    pub batch_bytes: u64,
+    pub batch_interval: Duration,
+}
+
+/// What a mirror copied.
+#[derive(Debug, Serialize)]
+pub(crate) struct Mirrored {
+    pub topic: String,
+    pub records: u64,
+    pub partitions: i32,
+}
+
+pub(crate) struct Mirror {
+    options: MirrorOptions,
+    schemas: Schemas,
+    session: Session,
+    records: u64,
+}
+
+/// One connection to Kafka, from one reading of the store's offsets.
+struct Session {
+    topic: Topic,
+    source: Arc<Source>,
+    /// By partition. `None` once `--once` has reached its end.
+    places: Vec<Option<Place>>,
+    columns: Columns,
+    batch: Option<Batch>,
+}
+
+/// What has been read and is not committed yet.
+struct Batch {
+    appender: Appender,
+    since: Instant,
+    bytes: u64,
+}
+
+enum End {
+    Finished,
+    PartitionsChanged,
+}
+
+impl Mirror {
+    /// Connects, creates the store's topic if need be, and checks that the source continues it.
+    pub async fn open(store: &Store, name: &str, options: MirrorOptions) -> Result<Self> {
+        let session = Session::open(store, name, &options).await.map_err(|e| locate(name, e))?;
+        Ok(Self { schemas: Schemas::new(options.registry.clone()), options, session, records: 0 })
+    }
+
+    /// At most how many records there were to copy when the mirror was opened.
+    pub fn backlog(&self) -> u64 {
+        self.session.places.iter().flatten().map(|place| place.end.abs_diff(place.next)).sum()
+    }
+
+    /// Copies up to the end, or without `once` until `stop`, and commits what it has read.
+    /// Without `once`, it waits out failures of Kafka, the registry and the store.
+    pub async fn run(mut self, stop: &CancellationToken, read: &Counter) -> Result<Mirrored> {
+        let name = self.session.topic.name().to_owned();
+        let mut outcome = self.copy(stop, read).await;
+        loop {
+            match outcome {
+                Ok(End::Finished) => break,
+                Ok(End::PartitionsChanged) => {}
+                Err(error) if error.is_retryable() && !self.options.once => {
+                    tracing::warn!(topic = name, %error, "the mirror will connect again");
+                    stop.run_until_cancelled(sleep(RECHECK)).await;
+                }
+                Err(error) => return Err(locate(&name, error)),
+            }
+            let Some(reopened) = stop.run_until_cancelled(self.reopen()).await else { break };
+            outcome = match reopened {
+                Ok(()) => self.copy(stop, read).await,
+                Err(error) => Err(error),
+            };
+        }
+        let partitions = self.session.topic.partitions();
+        Ok(Mirrored { topic: name, records: self.records, partitions })
+    }
+
+    async fn reopen(&mut self) -> Result<()> {
+        // A topic that was deleted from the store stays deleted.
+        let topic = self.session.topic.reload().await?;
+        self.session = Session::open(topic.store(), topic.name(), &self.options).await?;
+        Ok(())
+    }
+
+    async fn copy(&mut self, stop: &CancellationToken, read: &Counter) -> Result<End> {
+        let (source, once) = (self.session.source.clone(), self.options.once);
+        let mut unfinished = self.session.places.len();
+        let (mut heard, mut checked) = (Instant::now(), Instant::now());
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        while unfinished > 0 {
+            let event = tokio::select! {
+                biased;
+                _ = ticks.tick() => None,
+                event = source.consumer.recv() => Some(event),
+            };
+            let reached_end = match event {
+                Some(Ok(message)) => {
+                    self.accept(&message, read).await?.then(|| message.partition())
+                }
+                // Markers and compaction leave gaps, so the last offset may never be seen.
+                Some(Err(KafkaError::PartitionEOF(partition))) => once.then_some(partition),
+                Some(Err(error)) if is_passing(&error) => continue,
+                Some(Err(error)) => return self.commit().await.and(Err(source.failure(error))),
+                None if stop.is_cancelled() => break,
+                None => {
+                    // With a backlog nothing here waits, and other topics share the thread.
+                    tokio::task::yield_now().await;
+                    if once && heard.elapsed() > self.options.cluster.timeout {
+                        let silence = source.failure(SILENCE);
+                        return self.commit().await.and(Err(silence));
+                    }
+                    let due = |batch: &Batch| batch.since.elapsed() >= self.options.batch_interval;
+                    if self.session.batch.as_ref().is_some_and(due) {
+                        self.commit().await?;
+                        heard = Instant::now();
+                    }
+                    if !once && checked.elapsed() >= RECHECK {
+                        let Some(count) = stop.run_until_cancelled(source.partitions()).await
+                        else {
+                            break;
+                        };
+                        if count.as_ref().ok() != Some(&(self.session.places.len() as i32)) {
+                            return self.commit().await.and(count).and(Ok(End::PartitionsChanged));
+                        }
+                        checked = Instant::now();
+                    }
+                    continue;
+                }
+            };
+            heard = Instant::now();
+            if let Some(partition) = reached_end
+                && self.session.places.get_mut(partition as usize).and_then(Option::take).is_some()
+            {
+                source.pause(partition)?;
+                unfinished -= 1;
+            }
+        }
+        self.commit().await.and(Ok(End::Finished))
+    }
+
+    /// Takes in a record, unless it lies past the end at which `once` stops. Says whether it does.
+    async fn accept(&mut self, message: &BorrowedMessage<'_>, read: &Counter) -> Result<bool> {
+        let Session { topic, places, columns, batch, .. } = &mut self.session;
+        let Some(Some(place)) = places.get(message.partition() as usize) else { return Ok(true) };
+        if self.options.once && message.offset() >= place.end {
+            return Ok(true);
+        }
+        if !place.is_new(message)? {
+            return Ok(false);
+        }
+        let batch = batch.get_or_insert_with(|| {
+            let options = AppendOptions { offsets: OffsetMode::SkipExisting, ..Default::default() };
+            Batch { appender: topic.appender(options), since: Instant::now(), bytes: 0 }
+        });
+        columns.push(message);
+        read.increment();
+        if batch.bytes + columns.bytes() as u64 >= self.options.batch_bytes {
+            self.commit().await?;
+        } else if columns.bytes() >= PIECE_BYTES {
+            self.hand_over().await?;
+        }
+        Ok(false)
+    }
+
+    async fn hand_over(&mut self) -> Result<()> {
+        let Session { topic, columns, batch: Some(batch), .. } = &mut self.session else {
+            return Ok(());
+        };
+        batch.bytes += columns.bytes() as u64;
+        let records = std::mem::take(columns).finish()?;
+        self.schemas.observe(topic, &records);
+        batch.appender.write(records).await
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        self.hand_over().await?;
+        let Some(batch) = self.session.batch.take() else { return Ok(()) };
+        // First, so that no pass ever meets a record without its writer schema.
+        self.session.topic = self.schemas.store(&self.session.topic).await?;
+        let appended = batch.appender.commit().await?;
+        self.records += appended.records;
+        if !self.options.once {
+            let (topic, records) = (self.session.topic.name(), appended.records);
+            tracing::info!(topic, records, already_there = appended.skipped, "mirrored");
+        }
+        Ok(())
+    }
+}
+
+impl Session {
+    async fn open(store: &Store, name: &str, options: &MirrorOptions) -> Result<Self> {
+        // This refuses a bad name before Kafka is asked about it.
+        let existing = match store.topic(name).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            found => Some(found?),
+        };
+        let source = Arc::new(options.cluster.source(name)?);
+        let count = source.partitions().await?;
+        let topic = with_partitions(store, name, existing, count).await?;
+        // The store is read first: another mirror can take it past an end that was read earlier.
+        let snapshots = topic.snapshots(None).await?;
+        let (mirrored, surplus) = snapshots.split_at(snapshots.len().min(count as usize));
+        if let Some(used) = surplus.iter().find(|snapshot| snapshot.next_offset() > 0) {
+            let partition = used.partition();
+            return Err(diverged(format!("Kafka has no partition {partition}, but the store has")));
+        }
+        let begins = source.bounds(count, Offset::Beginning).await?;
+        let ends = source.bounds(count, Offset::End).await?;
+        let mut places = Vec::new();
+        for (snapshot, bounds) in mirrored.iter().zip(begins.into_iter().zip(ends)) {
+            places.push(Place::find(&topic, snapshot, bounds, options.skip_lost).await?);
+        }
+        source.assign((0..).zip(places.iter().map(Place::start)))?;
+        let places = places.into_iter().map(Some).collect();
+        Ok(Self { topic, source, places, columns: Columns::default(), batch: None })
+    }
+}
+
+/// The store's topic, created or widened so that it has at least this many partitions.
+async fn with_partitions(
+    store: &Store,
+    name: &str,
+    existing: Option<Topic>,
+    partitions: i32,
+) -> Result<Topic> {
+    let topic = match existing {
+        Some(topic) => topic,
+        None => match store
+            .insert_topic(name, TopicConfig { partitions, ..Default::default() })
+            .await
+        {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => store.topic(name).await?,
+            created => created.inspect(|_| tracing::info!(topic = name, partitions, "created"))?,
+        },
+    };
+    if topic.partitions() >= partitions {
+        return Ok(topic);
+    }
+    tracing::info!(topic = name, partitions, "adding partitions");
+    let widen = |config: &mut TopicConfig| {
+        config.partitions = config.partitions.max(partitions);
+        Ok(())
+    };
+    topic.update(widen).await
+}
+
+/// Whether librdkafka gets over the error by itself, or it concerns the group that is never used.
+fn is_passing(error: &KafkaError) -> bool {
+    matches!(
+        error,
+        KafkaError::MessageConsumption(
+            Code::BrokerTransportFailure
+                | Code::AllBrokersDown
+                | Code::Resolve
+                | Code::OperationTimedOut
+                | Code::GroupAuthorizationFailed
+        )
+    )
+}
+
+fn locate(name: &str, error: Error) -> Error {
+    error.at(format_args!("cannot mirror {name}"))
+}
