@@ -38,7 +38,8 @@ type Client = object_store::Result<Box<dyn ObjectStore>>;
 
 fn s3(url: &Url) -> Client {
     let mut builder = AmazonS3Builder::from_env().with_url(url.as_str());
-    if is_plain(builder.get_config_value(&AmazonS3ConfigKey::Endpoint)) {
+    let endpoints = [AmazonS3ConfigKey::S3Endpoint, AmazonS3ConfigKey::Endpoint];
+    if is_plain(endpoints.iter().find_map(|key| builder.get_config_value(key))) {
         builder = builder.with_allow_http(true);
     }
     Ok(Box::new(builder.with_retry(retry()).with_http_connector(TolerantListings).build()?))

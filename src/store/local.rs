@@ -241,17 +241,15 @@ fn read(name: &FilePath) -> Result<(Bytes, Version)> {
 }
 
 fn read_range(mut file: &File, size: u64, range: Range<u64>) -> Result<Bytes> {
-    if range.end > size {
-        return Err(too_short(range.end));
+    if !range.is_empty() && range.start >= size {
+        return Err(too_short(range.start));
     }
-    let length = range.end - range.start;
+    let length = range.end.min(size).saturating_sub(range.start);
     // Reading into spare capacity saves zeroing it first.
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(length as usize).map_err(io::Error::from)?;
     file.seek(SeekFrom::Start(range.start))?;
-    if file.take(length).read_to_end(&mut bytes)? as u64 != length {
-        return Err(too_short(range.end));
-    }
+    file.take(length).read_to_end(&mut bytes)?;
     Ok(bytes.into())
 }
 

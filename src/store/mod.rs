@@ -8,6 +8,8 @@
 mod clock;
 #[cfg(feature = "cloud")]
 mod cloud;
+#[cfg(test)]
+mod conformance;
 #[cfg(feature = "cloud")]
 mod listing;
 mod local;

@@ -156,12 +156,13 @@ impl Objects {
         Upload::new(self.clone(), path.clone())
     }
 
-    /// Exactly these bytes. An object that ends sooner is [`ErrorKind::Corrupt`].
+    /// These bytes, or fewer if the object ends among them. One that ends before them is
+    /// [`ErrorKind::Corrupt`].
     pub(crate) async fn get_range(&self, path: &Path, range: Range<u64>) -> Result<Bytes> {
         Ok(self.get_ranges(path, &[range]).await?.pop().unwrap_or_default())
     }
 
-    /// Exactly these ranges, in the order given. Near ones share a request to a remote store.
+    /// As [`Self::get_range`], in the order given. Near ranges share a request to a remote store.
     pub(crate) async fn get_ranges(
         &self,
         path: &Path,
@@ -226,6 +227,19 @@ impl Objects {
         matches!(self.backend, Backend::Remote(_))
     }
 
+    /// The same objects with byte counters of their own, which also count towards this one's.
+    pub(crate) fn metered(&self) -> Self {
+        Self { traffic: Arc::new(Traffic::part_of(self.traffic.clone())), ..self.clone() }
+    }
+
+    pub(crate) fn bytes_read(&self) -> u64 {
+        self.traffic.bytes_read()
+    }
+
+    pub(crate) fn bytes_written(&self) -> u64 {
+        self.traffic.bytes_written()
+    }
+
     pub(crate) fn traffic(&self) -> &Arc<Traffic> {
         &self.traffic
     }
@@ -257,6 +271,6 @@ pub(super) fn lost_race() -> Error {
     Error::new(ErrorKind::Conflict, "another writer changed it first; try again")
 }
 
-pub(super) fn too_short(end: u64) -> Error {
-    Error::corrupt(format!("it is cut short, and ends before byte {end}; restore it from a backup"))
+pub(super) fn too_short(start: u64) -> Error {
+    Error::corrupt(format!("it is damaged: it ends before byte {start}; restore it from a backup"))
 }

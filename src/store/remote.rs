@@ -88,13 +88,17 @@ impl Remote {
         let fetched = try_join_all(spans.iter().map(|span| self.get_span(path, span))).await?;
         let cut = |range: &Range<u64>| {
             if range.is_empty() {
-                return Bytes::new();
+                return Ok(Bytes::new());
             }
             let index = spans.partition_point(|span| span.end < range.end);
-            let base = spans[index].start;
-            fetched[index].slice((range.start - base) as usize..(range.end - base) as usize)
+            let (base, bytes) = (spans[index].start, &fetched[index]);
+            let (start, end) = ((range.start - base) as usize, (range.end - base) as usize);
+            if start >= bytes.len() {
+                return Err(too_short(range.start));
+            }
+            Ok(bytes.slice(start..end.min(bytes.len())))
         };
-        Ok(ranges.iter().map(cut).collect())
+        ranges.iter().map(cut).collect()
     }
 
     async fn get_span(&self, path: &Path, span: &Range<u64>) -> Result<Bytes> {
@@ -103,14 +107,12 @@ impl Remote {
             store.get_range(&path, range).await
         };
         match self.request(Request::Get, path, get).await {
-            Ok(bytes) if bytes.len() as u64 == span.end - span.start => Ok(bytes),
-            Ok(_) => Err(too_short(span.end)),
             // Every store has its own error for a range that starts past the end.
             Err(error) if error.kind() == ErrorKind::Io => match self.size(path).await {
-                Ok(size) if size < span.end => Err(too_short(span.end)),
+                Ok(size) if size <= span.start => Err(too_short(span.start)),
                 _ => Err(error),
             },
-            Err(error) => Err(error),
+            got => got,
         }
     }
 

@@ -1,5 +1,6 @@
 //! Counters of what a store was asked to do, for progress bars and metrics.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// The kinds of request, as object stores bill them.
@@ -33,9 +34,15 @@ pub(crate) struct Traffic {
     bytes_read: AtomicU64,
     bytes_written: AtomicU64,
     conflicts: AtomicU64,
+    /// The totals of which these are a part.
+    whole: Option<Arc<Traffic>>,
 }
 
 impl Traffic {
+    pub(super) fn part_of(whole: Arc<Self>) -> Self {
+        Self { whole: Some(whole), ..Self::default() }
+    }
+
     pub(crate) fn requests(&self, kind: Request) -> u64 {
         self.requests[kind as usize].load(Relaxed)
     }
@@ -58,14 +65,20 @@ impl Traffic {
     }
 
     pub(super) fn add_read(&self, bytes: usize) {
-        self.bytes_read.fetch_add(bytes as u64, Relaxed);
+        self.add(|totals| &totals.bytes_read, bytes);
     }
 
     pub(super) fn add_written(&self, bytes: usize) {
-        self.bytes_written.fetch_add(bytes as u64, Relaxed);
+        self.add(|totals| &totals.bytes_written, bytes);
     }
 
     pub(super) fn add_conflict(&self) {
-        self.conflicts.fetch_add(1, Relaxed);
+        self.add(|totals| &totals.conflicts, 1);
+    }
+
+    fn add(&self, counter: fn(&Self) -> &AtomicU64, amount: usize) {
+        for totals in std::iter::successors(Some(self), |totals| totals.whole.as_deref()) {
+            counter(totals).fetch_add(amount as u64, Relaxed);
+        }
     }
 }

@@ -1,0 +1,235 @@
+//! Garbage collection: list, let each partition's HEAD judge what was listed, and delete.
+//!
+//! The listing only proposes. An object goes when a committed HEAD has shown that nothing can ever
+//! refer to it again, so a listing that is stale or incomplete can delay a deletion but not cause one.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use bytesize::ByteSize;
+use object_store::path::Path;
+use serde::Serialize;
+
+use super::lease::LEASE;
+use super::{FAN_OUT, counted, each};
+use crate::log::{Collected, Partition, Reason, Store, Topic};
+use crate::store::{Listed, PROBE};
+use crate::{ErrorKind, Result};
+
+/// How to collect.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct GcOptions {
+    /// Report what would be deleted, and write nothing.
+    pub dry_run: bool,
+}
+
+/// What a collection deleted, and what it kept.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct GcReport {
+    /// Whether the deletions were only counted.
+    pub dry_run: bool,
+    /// The number of objects deleted.
+    pub deleted: u64,
+    /// Their size.
+    pub deleted_bytes: u64,
+    /// How many objects were kept as `live`, `grace`, `checkpoint`, `in_flight`, `unrecognised` and
+    /// `undecodable`. The store's bookkeeping (HEADs, leases, topic files) is not counted as `live`.
+    pub retained: BTreeMap<&'static str, u64>,
+    /// Why partitions were `undecodable`. They lose nothing.
+    pub undecodable: Vec<String>,
+    /// The requests that failed. The next collection takes up what they left.
+    pub failures: Vec<String>,
+}
+
+/// One partition's directory, as a listing showed it.
+pub(super) struct Directory {
+    pub partition: Partition,
+    /// The topic that has this incarnation, unless it is deleted, unpublished or unreadable.
+    pub topic: Option<Topic>,
+    pub objects: Vec<Listed>,
+}
+
+/// A listing, sorted into directories.
+pub(super) struct Inventory {
+    pub directories: Vec<Directory>,
+    strays: u64,
+}
+
+impl Store {
+    /// Deletes what no reader, writer, checkpoint or fork can need any more: retired segments and
+    /// deleted topics after their grace period, abandoned uploads, and temporary files. It is safe
+    /// at any time, beside anything else. One partition's failure does not stop the rest.
+    pub async fn gc(&self, options: GcOptions) -> Result<GcReport> {
+        let topics = self.readable_topics().await?;
+        let Inventory { directories, strays } = self.inventory(&Path::ROOT, &topics).await?;
+        let mut report = GcReport { dry_run: options.dry_run, ..GcReport::default() };
+        REASONS.into_iter().for_each(|reason| report.retain(reason, 0));
+        report.retain(Reason::Unrecognised, strays);
+        let collections = directories.iter().map(|directory| directory.collect(options.dry_run));
+        for (part, _) in each(FAN_OUT, collections.collect()).await {
+            report.add(part);
+        }
+        report.add(self.clear_temporaries(options.dry_run).await);
+        Ok(report)
+    }
+
+    /// A topic whose file cannot be read is left out: its partitions will say so.
+    async fn readable_topics(&self) -> Result<Vec<Topic>> {
+        Ok(self.catalog().await?.into_iter().filter_map(|(_, topic)| topic.ok()).collect())
+    }
+
+    pub(super) async fn inventory(&self, under: &Path, topics: &[Topic]) -> Result<Inventory> {
+        let (mut groups, mut strays) = (BTreeMap::<_, Vec<_>>::new(), 0);
+        for object in self.objects().list(under).await? {
+            match Partition::owner_of(object.path.as_ref()) {
+                Some((incarnation, index)) => {
+                    groups.entry((incarnation.to_owned(), index)).or_default().push(object);
+                }
+                None => strays += u64::from(!is_catalog(&object.path)),
+            }
+        }
+        let topics: BTreeMap<_, _> = topics.iter().map(|t| (&t.config().incarnation, t)).collect();
+        let mut directories = Vec::new();
+        for ((incarnation, index), objects) in groups {
+            let partition = Partition::new(self, &incarnation, index);
+            let topic = topics.get(&incarnation).map(|&topic| topic.clone());
+            let head = partition.head_path();
+            let is_named = topic.as_ref().is_some_and(|topic| index < topic.partitions());
+            if is_named || objects.iter().any(|object| object.path == head) {
+                directories.push(Directory { partition, topic, objects });
+            } else {
+                strays += objects.len() as u64;
+            }
+        }
+        Ok(Inventory { directories, strays })
+    }
+
+    pub(super) async fn clear_temporaries(&self, dry_run: bool) -> GcReport {
+        let mut report = GcReport::default();
+        match self.objects().clear_temporaries(dry_run).await {
+            Ok(found) => {
+                found.abandoned.iter().for_each(|file| report.count_deleted(file));
+                report.retain(Reason::InFlight, found.in_flight);
+            }
+            Err(error) => report.failures.push(error.to_string()),
+        }
+        report
+    }
+}
+
+fn is_catalog(path: &Path) -> bool {
+    let topic = path.as_ref().strip_prefix("topics/").and_then(|file| file.strip_suffix(".json"));
+    topic.is_some_and(|name| name.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b)))
+        || [PROBE, "lithify.json"].contains(&path.as_ref())
+}
+
+impl Directory {
+    pub fn paths(&self) -> Vec<Path> {
+        self.objects.iter().map(|object| object.path.clone()).collect()
+    }
+
+    /// Collects, and says whether the directory is that of a topic deleted a grace period ago.
+    pub async fn collect(&self, dry_run: bool) -> (GcReport, bool) {
+        let mut report = GcReport::default();
+        let Collected { keep, buried, .. } = match self.judge(dry_run).await {
+            Ok(collected) => collected,
+            Err(error) => {
+                let count = self.objects.len() as u64;
+                match error.kind() {
+                    ErrorKind::Corrupt | ErrorKind::Unsupported | ErrorKind::Invalid => {
+                        report.retain(Reason::Undecodable, count);
+                        report.undecodable.push(error.to_string());
+                    }
+                    ErrorKind::Conflict => report.retain(Reason::InFlight, count),
+                    _ => report.failures.push(error.to_string()),
+                }
+                return (report, false);
+            }
+        };
+        let (head, lease) = (self.partition.head_path(), self.partition.path(LEASE));
+        let mut garbage = Vec::new();
+        for (object, keep) in self.objects.iter().zip(keep) {
+            match keep {
+                _ if object.path == head => {}
+                _ if object.path == lease => garbage.extend(buried.then_some(object)),
+                Some(reason) => report.retain(reason, 1),
+                None => garbage.push(object),
+            }
+        }
+        let objects = self.partition.store().objects();
+        let deletions = garbage.iter().map(|object| async move {
+            if dry_run { Ok(()) } else { objects.delete(&object.path).await }
+        });
+        for (object, deleted) in garbage.iter().zip(each(FAN_OUT, deletions.collect()).await) {
+            match deleted {
+                Ok(()) => report.count_deleted(object),
+                // One for a partition says enough: a missing permission fails them all.
+                Err(error) => report.failures = vec![error.to_string()],
+            }
+        }
+        (report, buried)
+    }
+
+    async fn judge(&self, dry_run: bool) -> Result<Collected> {
+        self.partition.collect(self.topic.as_ref(), &self.paths(), dry_run).await
+    }
+}
+
+const REASONS: [Reason; 6] = [
+    Reason::Live,
+    Reason::Grace,
+    Reason::Checkpoint,
+    Reason::InFlight,
+    Reason::Unrecognised,
+    Reason::Undecodable,
+];
+
+/// A reason's name, and what it means.
+fn describe(reason: Reason) -> (&'static str, &'static str) {
+    match reason {
+        Reason::Live => ("live", "part of a topic"),
+        Reason::Grace => ("grace", "retired less than gc.grace.ms ago"),
+        Reason::Checkpoint => ("checkpoint", "held by a checkpoint or a fork"),
+        Reason::InFlight => ("in_flight", "a writer may still commit them"),
+        Reason::Unrecognised => ("unrecognised", "not named as lithify names its objects"),
+        Reason::Undecodable => ("undecodable", "their partition cannot be read"),
+    }
+}
+
+impl GcReport {
+    fn retain(&mut self, reason: Reason, count: u64) {
+        *self.retained.entry(describe(reason).0).or_default() += count;
+    }
+
+    fn count_deleted(&mut self, object: &Listed) {
+        self.deleted += 1;
+        self.deleted_bytes += object.bytes;
+    }
+
+    pub(super) fn add(&mut self, part: Self) {
+        self.deleted += part.deleted;
+        self.deleted_bytes += part.deleted_bytes;
+        for (reason, count) in part.retained {
+            *self.retained.entry(reason).or_default() += count;
+        }
+        self.undecodable.extend(part.undecodable);
+        self.failures.extend(part.failures);
+    }
+}
+
+impl fmt::Display for GcReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = if self.dry_run { "would delete" } else { "deleted" };
+        let objects = counted(self.deleted, "object", "objects");
+        write!(f, "{verb} {objects} ({})", ByteSize(self.deleted_bytes))?;
+        for (name, meaning) in REASONS.map(describe) {
+            if let Some(count @ 1..) = self.retained.get(name) {
+                write!(f, "\nkept {count} {name}: {meaning}")?;
+            }
+        }
+        self.undecodable.iter().try_for_each(|cause| write!(f, "\nundecodable: {cause}"))?;
+        self.failures.iter().try_for_each(|cause| write!(f, "\nfailed: {cause}"))
+    }
+}

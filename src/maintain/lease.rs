@@ -1,0 +1,119 @@
+//! `lease.json`: tells the other maintainers that a partition is being worked on, so that they take
+//! another. It protects nothing: a holder that stalls past it is stopped by its commit's checks.
+
+use std::time::Duration;
+
+use object_store::path::Path;
+use serde::{Deserialize, Serialize};
+
+use crate::log::{Partition, Store};
+use crate::store::Version;
+use crate::{Error, ErrorKind, Result};
+
+pub(super) const LEASE: &str = "lease.json";
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Record {
+    holder: Option<String>,
+    renewed_at: i64,
+    duration_ms: u64,
+    /// Makes every version differ from every other.
+    nonce: String,
+    fruitless: Option<Fruitless>,
+}
+
+/// Work that looked due and changed nothing, as when a cursor holds a merge back. That leaves no
+/// trace in HEAD, so it is noted here, lest every maintainer repeat it in every round.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) struct Fruitless {
+    /// Of the HEAD that it was tried on.
+    pub sequence: i64,
+    pub at: i64,
+    /// How many times in a row.
+    pub times: u32,
+}
+
+/// A partition's lease, as it was last read or written.
+pub(super) struct Lease {
+    store: Store,
+    path: Path,
+    record: Record,
+    version: Option<Version>,
+}
+
+impl Lease {
+    /// A lease that is missing or damaged is free.
+    pub async fn read(partition: &Partition) -> Result<Self> {
+        let (store, path) = (partition.store().clone(), partition.path(LEASE));
+        let mut lease = Self { store, path, record: Record::default(), version: None };
+        lease.refresh().await?;
+        Ok(lease)
+    }
+
+    /// A renewal far in the future counts no more than one far in the past, so that a holder with a
+    /// wrong clock cannot block the partition.
+    pub fn is_held(&self) -> bool {
+        let Record { holder, renewed_at, duration_ms, .. } = &self.record;
+        holder.is_some() && self.store.now().abs_diff(*renewed_at) < *duration_ms
+    }
+
+    pub fn fruitless(&self) -> Option<Fruitless> {
+        self.record.fruitless
+    }
+
+    /// Takes or renews the lease, unless it has changed since it was read.
+    pub async fn take(&mut self, holder: &str, duration: Duration) -> Result<bool> {
+        let duration_ms = duration.as_millis().try_into().unwrap_or(u64::MAX);
+        self.write(Record { holder: Some(holder.into()), duration_ms, ..self.record.clone() }).await
+    }
+
+    /// Renews the lease again and again, and returns only if another has taken it.
+    pub async fn keep(&mut self, holder: &str, duration: Duration) {
+        loop {
+            tokio::time::sleep(duration / 3).await;
+            match self.take(holder, duration).await {
+                Ok(false) if self.record.holder.as_deref() != Some(holder) => return,
+                Ok(_) => {}
+                Err(error) => tracing::warn!(%error, "cannot renew a lease"),
+            }
+        }
+    }
+
+    pub async fn release(mut self, holder: &str, fruitless: Option<Fruitless>) -> Result<()> {
+        // A renewal that was cancelled on its way can make the first try miss.
+        for _ in 0..2 {
+            if self.record.holder.as_deref() == Some(holder) {
+                self.write(Record { fruitless, ..Record::default() }).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether the store holds `record` now. If not, `self` is what it does hold.
+    async fn write(&mut self, record: Record) -> Result<bool> {
+        let record =
+            Record { renewed_at: self.store.now(), nonce: self.store.random().hex(), ..record };
+        let bytes = serde_json::to_vec(&record).map_err(Error::invalid)?;
+        match self.store.objects().swap(&self.path, bytes.into(), self.version.as_ref()).await {
+            Ok(version) => (self.record, self.version) = (record, Some(version)),
+            Err(error) => {
+                self.refresh().await?;
+                if self.record != record {
+                    return if error.kind() == ErrorKind::Conflict {
+                        Ok(false)
+                    } else {
+                        Err(error)
+                    };
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    async fn refresh(&mut self) -> Result<()> {
+        let (bytes, version) = self.store.objects().read(&self.path).await?.unzip();
+        let record = bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        (self.record, self.version) = (record.unwrap_or_default(), version);
+        Ok(())
+    }
+}

@@ -1,0 +1,137 @@
+//! A maintainer's Prometheus metrics, and the HTTP endpoint that serves them.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::{Metric, Registry};
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+use crate::store::{Request, Traffic};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Topic names need no escaping: Kafka's rule allows nothing that would.
+type ByTopic<M> = Family<[(&'static str, String); 1], M>;
+
+pub(super) struct Metrics {
+    pub rounds: Counter,
+    pub passes: Counter,
+    pub combines: Counter,
+    pub conflicts: Counter,
+    pub failures: Counter,
+    pub deleted_objects: Counter,
+    pub deleted_bytes: Counter,
+    pub failing: ByTopic<Gauge>,
+    pub dirty_bytes: ByTopic<Gauge>,
+    pub lag: ByTopic<Gauge>,
+    registry: Arc<Registry>,
+}
+
+pub(super) fn label(topic: &str) -> [(&'static str, String); 1] {
+    [("topic", topic.to_owned())]
+}
+
+impl Metrics {
+    pub fn new(traffic: Arc<Traffic>) -> Self {
+        fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+            let metric = M::default();
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let mut registry = Registry::with_prefix("lithify");
+        registry.register_collector(Box::new(StoreMetrics(traffic)));
+        let r = &mut registry;
+        Self {
+            rounds: add(r, "rounds", "Rounds finished"),
+            passes: add(r, "passes", "Passes committed"),
+            combines: add(r, "combines", "Combinations of small segments committed"),
+            conflicts: add(r, "conflicts", "Passes given up because another change came first"),
+            failures: add(r, "failures", "Passes, reads of HEAD and collections that failed"),
+            deleted_objects: add(r, "gc_deleted_objects", "Objects that the collector deleted"),
+            deleted_bytes: add(r, "gc_deleted_bytes", "Bytes that the collector deleted"),
+            failing: add(r, "failing_partitions", "Partitions whose last attempt failed"),
+            dirty_bytes: add(r, "dirty_bytes", "Bytes that no pass has seen"),
+            lag: add(r, "lag_seconds", "How long the most overdue partition has been due"),
+            registry: Arc::new(registry),
+        }
+    }
+
+    /// Answers scrapes until it is dropped.
+    pub fn serve(&self, listener: TcpListener) -> impl Future<Output = ()> + use<> {
+        let registry = self.registry.clone();
+        async move {
+            let mut connections = JoinSet::new();
+            loop {
+                while connections.try_join_next().is_some() {}
+                let Ok((stream, _)) = listener.accept().await else {
+                    // Out of file descriptors, most likely.
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    continue;
+                };
+                let registry = registry.clone();
+                let service = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
+                    std::future::ready(Ok::<_, Infallible>(respond(
+                        &registry,
+                        request.uri().path(),
+                    )))
+                });
+                let connection = http1::Builder::new()
+                    .keep_alive(false)
+                    .serve_connection(TokioIo::new(stream), service);
+                connections.spawn(tokio::time::timeout(CONNECTION_TIMEOUT, connection));
+            }
+        }
+    }
+}
+
+fn respond(registry: &Registry, path: &str) -> Response<Full<Bytes>> {
+    let mut body = String::new();
+    let status = match path {
+        "/" | "/metrics" if text::encode(&mut body, registry).is_ok() => StatusCode::OK,
+        _ => StatusCode::NOT_FOUND,
+    };
+    let mut response = Response::new(body.into());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(OPEN_METRICS));
+    response
+}
+
+/// The store's own counters, read at each scrape so that a long pass shows its progress.
+#[derive(Debug)]
+struct StoreMetrics(Arc<Traffic>);
+
+impl Collector for StoreMetrics {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for (name, help, value) in [
+            ("read_bytes", "Bytes read from the store.", self.0.bytes_read()),
+            ("written_bytes", "Bytes written to the store.", self.0.bytes_written()),
+            ("swap_conflicts", "Swaps that lost a race.", self.0.conflicts()),
+        ] {
+            let metric = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+            ConstCounter::new(value).encode(metric)?;
+        }
+        let help = "Requests to the store.";
+        let mut family = encoder.encode_descriptor("requests", help, None, MetricType::Counter)?;
+        Request::ALL.into_iter().try_for_each(|kind| {
+            let labels = [("kind", kind.name())];
+            ConstCounter::new(self.0.requests(kind)).encode(family.encode_family(&labels)?)
+        })
+    }
+}

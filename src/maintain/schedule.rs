@@ -1,0 +1,143 @@
+//! When a partition is due, from its HEAD alone.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::Result;
+use crate::log::{SettingValue, Settings, Snapshot, Topic};
+
+/// Why work falls due. Promises about time come before savings of space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Cause {
+    MaxLag,
+    Expiry,
+    DirtyRatio,
+    SmallSegments,
+}
+
+/// Work, and the instant from which it is due if nothing more is appended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub(crate) struct Due {
+    pub at: i64,
+    pub reason: Cause,
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::MaxLag => "max.compaction.lag.ms",
+            Self::Expiry => "a time-based statement",
+            Self::DirtyRatio => "min.cleanable.dirty.ratio",
+            Self::SmallSegments => "small segments",
+        })
+    }
+}
+
+/// An incarnation and a partition.
+pub(super) type Key = (String, i32);
+
+pub(super) fn key(topic: &Topic, partition: i32) -> Key {
+    (topic.config().incarnation.clone(), partition)
+}
+
+/// A partition as a round found it.
+pub(super) struct Surveyed {
+    pub topic: Topic,
+    pub snapshot: Snapshot,
+    pub due: Option<Due>,
+}
+
+pub(super) async fn look(topic: &Topic, partition: i32) -> Result<Surveyed> {
+    let snapshot = topic.snapshot(partition).await?;
+    let due = topic.due(&snapshot, topic.store().now()).await?;
+    Ok(Surveyed { topic: topic.clone(), snapshot, due })
+}
+
+impl Topic {
+    /// What is due at `now`. Of two partitions, the lesser `(reason, at)` is the more urgent.
+    async fn due(&self, snapshot: &Snapshot, now: i64) -> Result<Option<Due>> {
+        let pass = self.next_pass(snapshot, now).await?.filter(|due| due.at <= now);
+        let combine = || !self.settings().paused() && self.can_combine(snapshot);
+        Ok(pass.or_else(|| combine().then_some(Due { at: now, reason: Cause::SmallSegments })))
+    }
+
+    /// The most urgent reason for a pass that holds at `now`, or else the first that will.
+    pub(super) async fn next_pass(&self, snapshot: &Snapshot, now: i64) -> Result<Option<Due>> {
+        if self.settings().paused() || self.config().policy.is_none() {
+            return Ok(None);
+        }
+        let mut instants = vec![(Cause::Expiry, self.next_due(snapshot).await?)];
+        if snapshot.dirty_bytes() > 0 && self.cleans()? {
+            let dirt = self.dirt(snapshot, now)?;
+            instants.push((Cause::MaxLag, lag_runs_out(snapshot, &dirt, self.settings())));
+            instants.push((Cause::DirtyRatio, ratio_reached(snapshot, &dirt, self.settings())));
+        }
+        let dues = instants.into_iter().filter_map(|(reason, at)| Some(Due { at: at?, reason }));
+        Ok(dues.min_by_key(|due| (due.at.max(now), due.reason)))
+    }
+
+    /// The dirty segments in order, as far as a pass will ever be allowed to see them.
+    pub(super) fn dirt(&self, snapshot: &Snapshot, now: i64) -> Result<Vec<Dirt>> {
+        let (settings, from) = (self.settings(), snapshot.dirty_from());
+        let lag = settings.integer("min.compaction.lag.ms").unwrap_or(i64::MAX);
+        let old_enough =
+            |age_from: i64| if lag == 0 { i64::MIN } else { age_from.saturating_add(lag) };
+        let cursors =
+            if self.merges()? { snapshot.live_cursors(now, settings) } else { Vec::new() };
+        let released = |offset: i64| {
+            let holding = cursors.iter().filter(|cursor| cursor.1 <= offset);
+            let expiries = holding.map(|cursor| cursor.2.saturating_add(settings.cursor_expiry()));
+            expiries.max().map_or(i64::MIN, |expiry| expiry.saturating_add(1))
+        };
+        let mut before = i64::MIN;
+        let dirt = snapshot.segments_from(from).iter().map(|segment| {
+            // Another machine's clock may be ahead, but what has arrived has arrived.
+            let arrived = before.max(segment.min_appended_at.min(now));
+            let first = segment.first_offset.max(from);
+            let some_at = arrived.max(old_enough(segment.min_age_from)).max(released(first));
+            let most_at = some_at.max(old_enough(segment.max_age_from));
+            before = most_at.max(released(segment.last_offset));
+            Dirt { bytes: segment.bytes, some_at, most_at, all_at: before }
+        });
+        Ok(dirt.take_while(|dirt| dirt.some_at < i64::MAX).collect())
+    }
+}
+
+/// A dirty segment, and from when `min.compaction.lag.ms` and the cursors let a pass see it.
+pub(super) struct Dirt {
+    bytes: u64,
+    some_at: i64,
+    /// All of it, or up to a cursor that stands inside it.
+    most_at: i64,
+    pub all_at: i64,
+}
+
+pub(super) fn max_lag(settings: &Settings) -> Option<i64> {
+    settings.integer("max.compaction.lag.ms")
+}
+
+/// When the oldest dirty record has waited its longest, and a pass may see it.
+fn lag_runs_out(snapshot: &Snapshot, dirt: &[Dirt], settings: &Settings) -> Option<i64> {
+    Some(snapshot.dirty_since()?.checked_add(max_lag(settings)?)?.max(dirt.first()?.some_at))
+}
+
+/// When enough of the bytes that a pass may see are dirty. As in Kafka, the others count on neither
+/// side, so that they cause no pass that would have to leave them alone.
+fn ratio_reached(snapshot: &Snapshot, dirt: &[Dirt], settings: &Settings) -> Option<i64> {
+    let ratio = match settings.get("min.cleanable.dirty.ratio")? {
+        SettingValue::Float(ratio) => ratio,
+        SettingValue::Integer(ratio) => ratio as f64,
+        SettingValue::Boolean(_) | SettingValue::Text(_) => return None,
+    };
+    // A segment can be partly clean, so the bytes before the dirty segments are not all the clean.
+    let clean = snapshot.bytes() - snapshot.dirty_bytes();
+    let dirty_segments = snapshot.segments_from(snapshot.dirty_from()).iter();
+    let mut seen = snapshot.bytes() - dirty_segments.map(|segment| segment.bytes).sum::<u64>();
+    let enough = dirt.iter().find(|dirt| {
+        seen += dirt.bytes;
+        (seen - clean) as f64 >= ratio * seen as f64
+    });
+    enough.map(|dirt| dirt.most_at)
+}

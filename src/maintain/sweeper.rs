@@ -1,0 +1,83 @@
+//! Garbage collection as a maintainer does it, round after round: without a request for a partition
+//! that has nothing to give up.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use object_store::path::Path;
+use tokio::time::Instant;
+
+use super::gc::Directory;
+use super::schedule::{Key, Surveyed};
+use super::{FAN_OUT, GcReport, each};
+use crate::Result;
+use crate::log::{Store, Topic};
+
+/// A listing costs a request for this many objects.
+const PAGE_OBJECTS: usize = 1000;
+const LONGEST_REST: Duration = Duration::from_secs(3600);
+
+pub(super) struct Sweeper {
+    store: Store,
+    interval: Duration,
+    rests_until: Option<Instant>,
+    /// The partitions of deleted topics that have nothing left but their HEAD.
+    emptied: BTreeSet<Key>,
+}
+
+impl Sweeper {
+    pub fn new(store: Store, interval: Duration) -> Self {
+        Self { store, interval, rests_until: None, emptied: BTreeSet::new() }
+    }
+
+    /// Collects, unless it is resting. Damage that `is_reported` is not reported again.
+    pub async fn sweep(
+        &mut self,
+        topics: &[Topic],
+        surveyed: &BTreeMap<Key, Surveyed>,
+        is_reported: impl Fn(&Key) -> bool,
+    ) -> Result<GcReport> {
+        if self.rests_until.is_some_and(|until| Instant::now() < until) {
+            return Ok(GcReport::default());
+        }
+        let directories = self.store.inventory(&Path::from("logs"), topics).await?.directories;
+        // Listing then costs about one request a round, however large the store.
+        let objects: usize = directories.iter().map(|directory| directory.objects.len()).sum();
+        let rounds = (objects / PAGE_OBJECTS).try_into().unwrap_or(u32::MAX);
+        let rest = self.interval.saturating_mul(rounds).min(LONGEST_REST);
+        self.rests_until = Some(Instant::now() + rest);
+
+        let collections = directories.iter().map(|directory| self.collect(directory, surveyed));
+        let collected = each(FAN_OUT, collections.collect()).await;
+        let mut total = self.store.clear_temporaries(false).await;
+        for (key, mut report, emptied) in collected.into_iter().flatten() {
+            if is_reported(&key) {
+                report.undecodable.clear();
+            }
+            total.add(report);
+            self.emptied.extend(emptied.then_some(key));
+        }
+        Ok(total)
+    }
+
+    /// Collects one directory if that can achieve anything, and says whether it is empty for good.
+    async fn collect(
+        &self,
+        directory: &Directory,
+        surveyed: &BTreeMap<Key, Surveyed>,
+    ) -> Option<(Key, GcReport, bool)> {
+        let key = (directory.partition.incarnation().to_owned(), directory.partition.index());
+        let bare = directory.objects.len() == 1;
+        let wanted = match surveyed.get(&key) {
+            Some(Surveyed { topic, snapshot, .. }) => {
+                snapshot.wants_collecting(topic, &directory.paths()).await.unwrap_or(true)
+            }
+            None => !(bare && self.emptied.contains(&key)),
+        };
+        if !wanted {
+            return None;
+        }
+        let (report, buried) = directory.collect(false).await;
+        Some((key, report, buried && bare))
+    }
+}
