@@ -48,8 +48,8 @@ fn every_type_goes_to_json_and_back() {
         (r#""string""#, Value::String("é\"\n".into()), r#""é\"\n""#),
         (r#""bytes""#, Value::Bytes(vec![0, 255]), r#""AP8=""#),
         (choice, Value::Enum(1, "B".into()), r#""B""#),
-        (MONEY, Value::Decimal(Decimal::from([0xfb])), "-0.05"),
-        (MONEY, Value::Decimal(Decimal::from([0x00, 0x80])), "1.28"),
+        (MONEY, Value::Decimal(Decimal::new([0xfb]).unwrap()), "-0.05"),
+        (MONEY, Value::Decimal(Decimal::new([0x00, 0x80]).unwrap()), "1.28"),
         (&logical("int", "date"), Value::Date(-1), r#""1969-12-31""#),
         (&logical("int", "time-millis"), Value::TimeMillis(3_600_001), r#""01:00:00.001""#),
         (

@@ -1,0 +1,51 @@
+//! Joins runs of small segments, which many small appends leave, without changing a record.
+
+use std::ops::Range;
+
+use crate::Result;
+use crate::log::segment::Segment;
+use crate::log::{Pass, Snapshot, Topic};
+
+/// Fewer than this are not worth a commit.
+const FEWEST: usize = 8;
+
+impl Topic {
+    /// The runs of neighbouring small segments to join. None is more than half of its run, so a
+    /// record is rewritten only as often as its segment can double.
+    fn combinable(&self, snapshot: &Snapshot) -> Vec<Range<usize>> {
+        let undo = snapshot.undo_span(self.store().now(), self.settings());
+        let is_small = |segment: &Segment| segment.bytes < self.settings().segment_bytes() / 2;
+        let joinable = |a: &Segment, b: &Segment| {
+            is_small(a) && is_small(b) && undo.is_none_or(|(first, last)| b.last_offset < first || a.first_offset > last)
+        };
+        let mut end = 0;
+        let runs = snapshot.segments().chunk_by(joinable).filter_map(|mut run| {
+            end += run.len();
+            let mut bytes: u64 = run.iter().map(|segment| segment.bytes).sum();
+            while let [first, rest @ ..] = run
+                && first.bytes > bytes / 2
+            {
+                (run, bytes) = (rest, bytes - first.bytes);
+            }
+            (run.len() >= FEWEST).then(|| end - run.len()..end)
+        });
+        runs.collect()
+    }
+
+    pub(crate) fn can_combine(&self, snapshot: &Snapshot) -> bool {
+        !self.settings().paused() && !self.combinable(snapshot).is_empty()
+    }
+
+    /// Returns whether anything was committed.
+    pub(crate) async fn combine(&self, partition: i32) -> Result<bool> {
+        let (topic, snapshot) = self.begin(partition).await?;
+        if !topic.can_combine(&snapshot) {
+            return Ok(false);
+        }
+        let now = topic.store().now();
+        let mut view = topic.view(&snapshot, now);
+        topic.combinable(&snapshot).into_iter().flatten().for_each(|part| view.parts[part].edited = true);
+        let pass = Pass { now, housekeeping: true, ..topic.rewrite(&snapshot, &view).await? };
+        topic.commit_pass(&snapshot, pass).await
+    }
+}

@@ -1,0 +1,212 @@
+//! What a pass did, or would do.
+
+use std::fmt;
+
+use bytesize::ByteSize;
+use serde::Serialize;
+
+use crate::Result;
+use crate::policy::{Applied, Shown, Step};
+use crate::sql::view::{Part, View};
+
+/// How many records a dry run shows for each thing that a statement does.
+const SAMPLES: usize = 3;
+
+/// The totals of a pass over some partitions.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    topic: String,
+    dry_run: bool,
+    /// The records that the pass found.
+    pub records_before: u64,
+    /// The records that it left, with those that it inserted.
+    pub records_after: u64,
+    /// Records that a statement could not decode, and so left as they were.
+    pub set_aside: u64,
+    /// Segments that lost nothing.
+    pub segments_untouched: u64,
+    /// Segments that were replaced.
+    pub segments_rewritten: u64,
+    /// Segments that lost everything.
+    pub segments_dropped: u64,
+    /// The size of the live segments before the pass.
+    pub bytes_before: u64,
+    /// Their size after it, which a dry run estimates from the number of records.
+    pub bytes_after: u64,
+    /// Bytes read from the store.
+    pub bytes_read: u64,
+    /// Bytes written to the store.
+    pub bytes_written: u64,
+    /// How many partitions got a new HEAD.
+    pub committed: u64,
+    bytes_saved: u64,
+    first_set_aside: Option<Place>,
+    statements: Vec<Effect>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+struct Place {
+    partition: i32,
+    offset: i64,
+}
+
+/// What one statement did.
+#[derive(Clone, Debug, Default, Serialize)]
+struct Effect {
+    statement: usize,
+    line: u64,
+    kind: &'static str,
+    path: String,
+    kept: u64,
+    changed: u64,
+    dropped: u64,
+    inserted: u64,
+    set_aside: u64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    samples: Vec<Sample>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct Sample {
+    fate: &'static str,
+    partition: i32,
+    #[serde(flatten)]
+    record: Shown,
+}
+
+impl Report {
+    pub(super) fn new(topic: &str, dry_run: bool) -> Self {
+        Self { topic: topic.into(), dry_run, ..Self::default() }
+    }
+
+    /// One partition's report.
+    pub(super) async fn of(before: &View, applied: &Applied, with_samples: bool) -> Result<Self> {
+        let (mut statements, mut set_aside, mut previous) = (Vec::new(), Vec::new(), before);
+        for step in &applied.steps {
+            let inserted = step.view.records().saturating_sub(previous.records());
+            statements.push(Effect {
+                statement: step.statement.number,
+                line: step.statement.line,
+                kind: step.statement.kind(),
+                path: step.statement.path()?,
+                kept: step.view.records() - inserted - step.changed,
+                changed: step.changed,
+                dropped: previous.records().saturating_sub(step.view.records()),
+                inserted,
+                set_aside: step.set_aside.len() as u64,
+                samples: if with_samples { samples(previous, step).await? } else { Vec::new() },
+            });
+            set_aside.extend_from_slice(&step.set_aside);
+            previous = &step.view;
+        }
+        set_aside.sort_unstable();
+        set_aside.dedup();
+        let segments = |test: fn(&Part) -> bool| applied.view.parts.iter().filter(|part| part.segment().is_some() && test(part)).count() as u64;
+        Ok(Self {
+            records_before: before.records(),
+            records_after: applied.view.records(),
+            set_aside: set_aside.len() as u64,
+            segments_untouched: segments(|part| !part.edited),
+            segments_rewritten: segments(|part| part.edited && part.records > 0),
+            segments_dropped: segments(|part| part.records == 0),
+            bytes_before: before.parts.iter().map(Part::bytes).sum(),
+            bytes_after: applied.view.parts.iter().map(Part::bytes).sum(),
+            first_set_aside: set_aside.first().map(|&offset| Place { partition: before.partition, offset }),
+            statements,
+            ..Self::default()
+        })
+    }
+
+    pub(super) fn add(&mut self, other: Self) {
+        self.records_before += other.records_before;
+        self.records_after += other.records_after;
+        self.set_aside += other.set_aside;
+        self.segments_untouched += other.segments_untouched;
+        self.segments_rewritten += other.segments_rewritten;
+        self.segments_dropped += other.segments_dropped;
+        self.bytes_before += other.bytes_before;
+        self.bytes_after += other.bytes_after;
+        self.bytes_saved = self.bytes_before.saturating_sub(self.bytes_after);
+        self.committed += other.committed;
+        self.first_set_aside = self.first_set_aside.or(other.first_set_aside);
+        for effect in other.statements {
+            match self.statements.iter_mut().find(|known| known.statement == effect.statement) {
+                Some(known) => known.add(effect),
+                None => self.statements.push(effect),
+            }
+        }
+    }
+}
+
+impl Effect {
+    fn add(&mut self, other: Self) {
+        self.kept += other.kept;
+        self.changed += other.changed;
+        self.dropped += other.dropped;
+        self.inserted += other.inserted;
+        self.set_aside += other.set_aside;
+        for sample in other.samples {
+            if self.samples.iter().filter(|known| known.fate == sample.fate).count() < SAMPLES {
+                self.samples.push(sample);
+            }
+        }
+    }
+}
+
+/// The first few offsets that `view` has and `other` lacks, looking only where they can differ.
+async fn only_in(view: &View, other: &View) -> Result<Vec<i64>> {
+    let offsets = async |part: Option<&Part>| {
+        let mut offsets = Vec::new();
+        for run in if let Some(part) = part { part.runs().await? } else { &[] } {
+            offsets.extend(run.offsets_of(&run.live).await?);
+        }
+        Ok::<_, crate::Error>(offsets)
+    };
+    let has_more = |&index: &usize| view.parts[index].records > other.parts.get(index).map_or(0, |part| part.records);
+    let Some(index) = (0..view.parts.len()).find(has_more) else { return Ok(Vec::new()) };
+    let (all, others) = (offsets(view.parts.get(index)).await?, offsets(other.parts.get(index)).await?);
+    Ok(all.into_iter().filter(|offset| others.binary_search(offset).is_err()).take(SAMPLES).collect())
+}
+
+async fn samples(before: &View, step: &Step) -> Result<Vec<Sample>> {
+    let changed = Vec::from_iter(step.first_changed);
+    let wanted = [
+        ("dropped", before, only_in(before, &step.view).await?),
+        ("changed from", before, changed.clone()),
+        ("changed to", &step.view, changed),
+        ("inserted", &step.view, only_in(&step.view, before).await?),
+        ("set aside", before, step.set_aside.iter().copied().take(SAMPLES).collect()),
+    ];
+    let mut samples = Vec::new();
+    for (fate, view, offsets) in wanted {
+        let records = Shown::all(&view.records_at(&offsets).await?);
+        samples.extend(records.into_iter().map(|record| Sample { fate, partition: view.partition, record }));
+    }
+    Ok(samples)
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { topic, records_before, records_after, segments_untouched, segments_rewritten, segments_dropped, .. } = self;
+        let [before, after, saved] = [self.bytes_before, self.bytes_after, self.bytes_saved].map(ByteSize);
+        if self.dry_run {
+            for Effect { statement, line, kind, path, kept, changed, dropped, inserted, set_aside, samples } in &self.statements {
+                writeln!(f, "statement {statement}, line {line}: {kind} ({path})")?;
+                writeln!(f, "  would keep {kept}, change {changed}, drop {dropped}, insert {inserted}, set aside {set_aside}")?;
+                samples.iter().try_for_each(|s| writeln!(f, "  {}: partition {}, {}", s.fate, s.partition, s.record))?;
+            }
+            write!(f, "dry run of {topic}: {records_before} records would become {records_after}, saving about {saved} of {before}")?;
+        } else {
+            write!(f, "compacted {topic}: {records_before} records became {records_after}, and {before} became {after}")?;
+        }
+        write!(f, "\nsegments: {segments_untouched} untouched, {segments_rewritten} rewritten, {segments_dropped} dropped")?;
+        if let Some(Place { partition, offset }) = self.first_set_aside {
+            write!(f, "\nset aside: {} that did not decode, the first at partition {partition}, offset {offset}", self.set_aside)?;
+        }
+        if self.statements.is_empty() {
+            write!(f, "\nthe topic has no policy, so it keeps everything; `lithify topic alter {topic} --policy compact` sets one")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,59 @@
+//! Segments: plain Parquet files of records in offset order, written once.
+//!
+//! Every byte that is read is checked, though reads are ranged. HEAD holds a checksum of the
+//! footer, and the footer holds one for each block of each column chunk, together with the
+//! statistics of each row group.
+
+mod reader;
+mod record;
+mod stats;
+mod verify;
+mod writer;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use reader::{Chunk, SegmentReader};
+pub(crate) use record::{Column, Records, header_fields, record_schema, record_bytes, timestamps};
+pub(crate) use stats::Stats;
+pub(crate) use verify::verify;
+pub(crate) use writer::SegmentWriter;
+
+/// The unit of checksums, and so of ranged reads.
+const BLOCK_BYTES: usize = 64 * 1024;
+
+/// The key of the [`GroupIndex`] list in the Parquet footer.
+const INDEX_KEY: &str = "lithify.groups";
+
+/// A segment as HEAD describes it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Segment {
+    /// From the root of the store.
+    pub path: String,
+    pub bytes: u64,
+    /// The length of all that follows the last row group.
+    pub footer_bytes: u64,
+    /// XXH3 of those bytes.
+    pub checksum: u64,
+    #[serde(flatten)]
+    pub stats: Stats,
+}
+
+impl std::ops::Deref for Segment {
+    type Target = Stats;
+
+    fn deref(&self) -> &Stats {
+        &self.stats
+    }
+}
+
+/// What the footer adds to Parquet's own description of a row group.
+#[derive(Serialize, Deserialize)]
+struct GroupIndex {
+    stats: Stats,
+    /// For each leaf column, the checksum of each block.
+    checksums: Vec<Vec<u64>>,
+}
+
+fn block_checksums(bytes: &[u8]) -> impl Iterator<Item = u64> {
+    bytes.chunks(BLOCK_BYTES).map(xxhash_rust::xxh3::xxh3_64)
+}

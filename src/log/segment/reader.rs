@@ -1,0 +1,317 @@
+//! Reads a segment: only the blocks that hold the wanted columns and rows, each one checked.
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use datafusion::arrow::array::{ArrayRef, BooleanArray, Int64Array, RecordBatch, RecordBatchOptions};
+use datafusion::arrow::buffer::BooleanBuffer;
+use object_store::path::Path;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,
+    RowSelectionPolicy,
+};
+use parquet::column::writer::ColumnCloseResult;
+use parquet::errors::{ParquetError, Result as ParquetResult};
+use parquet::file::metadata::{PageIndexPolicy, ParquetMetaDataReader};
+use parquet::file::page_index::offset_index::OffsetIndexMetaData;
+use parquet::file::reader::{ChunkReader, Length};
+use parquet::file::writer::SerializedRowGroupWriter;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{BLOCK_BYTES, Column, GroupIndex, INDEX_KEY, Segment, Stats, block_checksums, record_schema};
+use crate::store::Objects;
+use crate::{Error, Result};
+
+/// An open segment. Clones share the footer.
+#[derive(Clone)]
+pub(crate) struct SegmentReader(Arc<Footer>);
+
+struct Footer {
+    objects: Objects,
+    path: Path,
+    metadata: ArrowReaderMetadata,
+    groups: Vec<Stats>,
+    /// By row group, leaf column and block.
+    checksums: Vec<Vec<Vec<u64>>>,
+    /// A segment of at most one block arrives with its footer, in one request.
+    whole: Option<Bytes>,
+}
+
+/// Consecutive blocks of one leaf column.
+struct Blocks {
+    leaf: usize,
+    first: usize,
+    range: Range<u64>,
+}
+
+impl SegmentReader {
+    pub async fn open(objects: &Objects, segment: &Segment) -> Result<Self> {
+        let path = Path::parse(&segment.path)
+            .map_err(|error| Error::corrupt(format!("HEAD names an impossible segment: {error}")))?;
+        let damaged = |cause: &dyn Display| damaged(objects, &path, cause);
+        let small = segment.bytes <= BLOCK_BYTES as u64;
+        let footer_at = segment.bytes.saturating_sub(segment.footer_bytes);
+        let start = if small { 0 } else { footer_at };
+        let bytes = objects.get_range(&path, start..segment.bytes).await?;
+        if bytes.len() as u64 != segment.bytes - start {
+            return Err(damaged(&"it is shorter than HEAD says"));
+        }
+        let footer = bytes.slice((footer_at - start) as usize..);
+        if xxh3_64(&footer) != segment.checksum {
+            return Err(damaged(&"its footer does not match its checksum"));
+        }
+        let (metadata, index) = parse_footer(&footer, segment.bytes).map_err(|e| damaged(&e))?;
+        let (groups, checksums) = index.into_iter().map(|g| (g.stats, g.checksums)).unzip();
+        let whole = small.then_some(bytes);
+        let objects = objects.clone();
+        let reader = Self(Arc::new(Footer { objects, path, metadata, groups, checksums, whole }));
+        if reader.groups().iter().copied().fold(Stats::default(), Stats::then) != segment.stats {
+            return Err(reader.damaged("its statistics differ from those in HEAD"));
+        }
+        Ok(reader)
+    }
+
+    /// The statistics of each row group.
+    pub fn groups(&self) -> &[Stats] {
+        &self.0.groups
+    }
+
+    /// The size of a row group before compression.
+    pub fn plain_bytes(&self, group: usize) -> u64 {
+        self.0.metadata.metadata().row_group(group).total_byte_size() as u64
+    }
+
+    /// Reads `columns` of a row group, in that order: all its rows, or those set in `rows`.
+    pub async fn read(
+        &self,
+        group: usize,
+        columns: &[Column],
+        rows: Option<&BooleanBuffer>,
+    ) -> Result<RecordBatch> {
+        let chunk = self.fetch(group, columns, rows).await?;
+        let schema = chunk.schema()?;
+        let batch = chunk.decode(self.groups()[group].rows())?.next();
+        batch.unwrap_or_else(|| Ok(RecordBatch::new_empty(schema)))
+    }
+
+    /// The I/O of [`Self::read`], apart from the decoding, so that it can run ahead.
+    pub async fn fetch(
+        &self,
+        group: usize,
+        columns: &[Column],
+        rows: Option<&BooleanBuffer>,
+    ) -> Result<Chunk> {
+        let dense = self.groups()[group].is_dense();
+        let stored = columns.iter().copied().filter(|&c| !(dense && c == Column::Offset));
+        let rows = rows.filter(|rows| rows.count_set_bits() < rows.len());
+        let mut chunk = self.load(group, stored.collect(), rows).await?;
+        chunk.columns = columns.to_vec();
+        Ok(chunk)
+    }
+
+    /// Fetches every byte of a row group.
+    pub(super) async fn fetch_whole(&self, group: usize) -> Result<Chunk> {
+        self.load(group, Column::ALL.to_vec(), None).await
+    }
+
+    async fn load(
+        &self,
+        group: usize,
+        mut stored: Vec<Column>,
+        rows: Option<&BooleanBuffer>,
+    ) -> Result<Chunk> {
+        stored.sort();
+        stored.dedup();
+        let selection =
+            rows.map(|rows| RowSelection::from_filters(&[BooleanArray::new(rows.clone(), None)]));
+        let leaves = stored.iter().flat_map(|column| column.leaves());
+        let blocks: Vec<_> =
+            leaves.flat_map(|leaf| self.blocks(group, leaf, selection.as_ref())).collect();
+        let ranges: Vec<_> = blocks.iter().map(|blocks| blocks.range.clone()).collect();
+        let parts = match &self.0.whole {
+            Some(whole) => ranges.iter().map(|r| whole.slice(r.start as usize..r.end as usize)).collect(),
+            None if ranges.is_empty() => Vec::new(),
+            None => self.0.objects.get_ranges(&self.0.path, &ranges).await?,
+        };
+        for (blocks, bytes) in blocks.iter().zip(&parts) {
+            let length = (blocks.range.end - blocks.range.start) as usize;
+            let recorded = self.0.checksums[group][blocks.leaf].iter().copied().skip(blocks.first);
+            if !block_checksums(bytes).eq(recorded.take(length.div_ceil(BLOCK_BYTES))) {
+                let Range { start, end } = blocks.range;
+                return Err(self.damaged(format!("bytes {start}..{end} do not match their checksum")));
+            }
+        }
+        let bytes = Sparse(ranges.iter().map(|range| range.start).zip(parts).collect());
+        let (reader, columns, rows) = (self.clone(), stored.clone(), rows.cloned());
+        Ok(Chunk { reader, group, columns, stored, rows, selection, bytes })
+    }
+
+    fn pages(&self, group: usize, leaf: usize) -> Option<&OffsetIndexMetaData> {
+        self.0.metadata.metadata().offset_index()?.get(group)?.get(leaf)
+    }
+
+    /// The runs of blocks that hold the selected rows of a leaf column.
+    fn blocks(&self, group: usize, leaf: usize, selection: Option<&RowSelection>) -> Vec<Blocks> {
+        let (start, length) = self.0.metadata.metadata().row_group(group).column(leaf).byte_range();
+        let end = start + length;
+        let (Some(selection), Some(pages)) = (selection, self.pages(group, leaf)) else {
+            return vec![Blocks { leaf, first: 0, range: start..end }];
+        };
+        let pages = pages.page_locations();
+        let dictionary = start..pages.first().map_or(end, |page| page.offset as u64);
+        let block = BLOCK_BYTES as u64;
+        let mut runs: Vec<Blocks> = Vec::new();
+        for range in [dictionary].into_iter().chain(selection.scan_ranges(pages)) {
+            let first = (range.start - start) / block;
+            let from = start + first * block;
+            let to = end.min(start + (range.end - start).next_multiple_of(block));
+            match runs.last_mut() {
+                Some(run) if run.range.end >= from => run.range.end = to,
+                _ if from < to => runs.push(Blocks { leaf, first: first as usize, range: from..to }),
+                _ => {}
+            }
+        }
+        runs
+    }
+
+    pub(super) fn damaged(&self, cause: impl Display) -> Error {
+        damaged(&self.0.objects, &self.0.path, &cause)
+    }
+}
+
+fn damaged(objects: &Objects, path: &Path, cause: &dyn Display) -> Error {
+    let url = objects.url(path);
+    Error::corrupt(format!("segment {url} is damaged: {cause}; restore it from a copy"))
+}
+
+fn parse_footer(footer: &Bytes, size: u64) -> ParquetResult<(ArrowReaderMetadata, Vec<GroupIndex>)> {
+    let mut reader = ParquetMetaDataReader::new().with_offset_index_policy(PageIndexPolicy::Required);
+    reader.try_parse_sized(footer, size)?;
+    let metadata = reader.finish()?;
+    let entries = metadata.file_metadata().key_value_metadata().into_iter().flatten();
+    let index = entries
+        .filter(|entry| entry.key == INDEX_KEY)
+        .find_map(|entry| serde_json::from_str::<Vec<GroupIndex>>(entry.value.as_ref()?).ok())
+        .filter(|index| index.len() == metadata.num_row_groups())
+        .ok_or_else(|| ParquetError::General("its footer has no checksums".into()))?;
+    let options = ArrowReaderOptions::new().with_schema(record_schema());
+    Ok((ArrowReaderMetadata::try_new(Arc::new(metadata), options)?, index))
+}
+
+/// The checked bytes of some columns and rows of a row group, not yet decoded.
+pub(crate) struct Chunk {
+    reader: SegmentReader,
+    group: usize,
+    columns: Vec<Column>,
+    /// The columns that have to be decoded, in the file's order.
+    stored: Vec<Column>,
+    rows: Option<BooleanBuffer>,
+    selection: Option<RowSelection>,
+    bytes: Sparse,
+}
+
+impl Chunk {
+    fn schema(&self) -> Result<datafusion::arrow::datatypes::SchemaRef> {
+        let indices: Vec<_> = self.columns.iter().map(|&column| column as usize).collect();
+        Ok(Arc::new(record_schema().project(&indices)?))
+    }
+
+    /// Decodes the rows in order, in batches of `batch_rows`.
+    pub fn decode(
+        self,
+        batch_rows: usize,
+    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
+        let schema = self.schema()?;
+        let Self { reader, group, columns, stored, rows, selection, bytes } = self;
+        let stats = reader.groups()[group];
+        let metadata = reader.0.metadata.clone();
+        let roots = stored.iter().map(|&column| column as usize);
+        let projection = ProjectionMask::roots(metadata.parquet_schema(), roots);
+        let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, metadata)
+            .with_row_groups(vec![group])
+            .with_projection(projection)
+            .with_batch_size(batch_rows)
+            // A mask would decode the pages that were not fetched.
+            .with_row_selection_policy(RowSelectionPolicy::Selectors);
+        if let Some(selection) = selection {
+            builder = builder.with_row_selection(selection);
+        }
+        let batches = builder.build().map_err(|error| reader.damaged(error))?;
+        let selected: Option<Vec<u32>> = rows.map(|rows| rows.set_indices_u32().collect());
+        let mut done = 0;
+        Ok(batches.map(move |batch| {
+            let batch = batch.map_err(|error| reader.damaged(error))?;
+            let range = done..done + batch.num_rows();
+            done = range.end;
+            let offset = |row: usize| stats.first_offset + row as i64;
+            let arrays = columns.iter().map(|column| -> ArrayRef {
+                match (stored.binary_search(column), &selected) {
+                    (Ok(index), _) => batch.column(index).clone(),
+                    (_, None) => Arc::new(Int64Array::from_iter_values(range.clone().map(offset))),
+                    (_, Some(rows)) => Arc::new(Int64Array::from_iter_values(
+                        rows[range.clone()].iter().map(|&row| offset(row as usize)),
+                    )),
+                }
+            });
+            let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+            Ok(RecordBatch::try_new_with_options(schema.clone(), arrays.collect(), &options)?)
+        }))
+    }
+
+    /// Copies a whole row group into another file, still compressed.
+    pub(super) fn append_to(
+        self,
+        writer: &mut SerializedRowGroupWriter<'_, Vec<u8>>,
+    ) -> ParquetResult<Stats> {
+        let stats = self.reader.groups()[self.group];
+        let columns = self.reader.0.metadata.metadata().row_group(self.group).columns();
+        for (leaf, metadata) in columns.iter().enumerate() {
+            let column = ColumnCloseResult {
+                bytes_written: metadata.compressed_size() as u64,
+                rows_written: stats.records,
+                metadata: metadata.clone(),
+                bloom_filter: None,
+                column_index: None,
+                offset_index: self.reader.pages(self.group, leaf).cloned(),
+            };
+            writer.append_column(&self.bytes, column)?;
+        }
+        Ok(stats)
+    }
+}
+
+/// Parts of a file, each at its position, in order.
+struct Sparse(Vec<(u64, Bytes)>);
+
+impl Sparse {
+    fn rest(&self, start: u64, at_least: usize) -> ParquetResult<Bytes> {
+        let parts = &self.0[..self.0.partition_point(|(at, _)| *at <= start)];
+        parts
+            .last()
+            .map(|(at, bytes)| ((start - at) as usize, bytes))
+            .filter(|(skip, bytes)| skip + at_least <= bytes.len())
+            .map(|(skip, bytes)| bytes.slice(skip..))
+            .ok_or_else(|| ParquetError::General(format!("byte {start} lies outside its pages")))
+    }
+}
+
+impl Length for Sparse {
+    fn len(&self) -> u64 {
+        self.0.last().map_or(0, |(at, bytes)| at + bytes.len() as u64)
+    }
+}
+
+impl ChunkReader for Sparse {
+    type T = bytes::buf::Reader<Bytes>;
+
+    fn get_read(&self, start: u64) -> ParquetResult<Self::T> {
+        Ok(self.rest(start, 0)?.reader())
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> ParquetResult<Bytes> {
+        Ok(self.rest(start, length)?.slice(..length))
+    }
+}

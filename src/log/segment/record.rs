@@ -1,0 +1,122 @@
+//! The columns of a record, as Arrow holds them.
+
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, BinaryViewArray, ListArray, RecordBatch, TimestampMillisecondArray,
+};
+use datafusion::arrow::buffer::ScalarBuffer;
+use datafusion::arrow::datatypes::{
+    DataType, Field, Fields, Int64Type, Schema, SchemaRef, TimeUnit, TimestampMillisecondType,
+};
+
+/// A column of a segment, numbered as in [`record_schema`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Column {
+    Offset,
+    Timestamp,
+    Key,
+    Value,
+    Headers,
+    AppendedAt,
+}
+
+impl Column {
+    pub const ALL: [Self; 6] =
+        [Self::Offset, Self::Timestamp, Self::Key, Self::Value, Self::Headers, Self::AppendedAt];
+
+    pub fn name(self) -> &'static str {
+        SCHEMA.field(self as usize).name()
+    }
+
+    /// The Parquet leaves that store the column. Only `headers` has two.
+    pub(super) fn leaves(self) -> Range<usize> {
+        match self {
+            Self::Headers => 4..6,
+            Self::AppendedAt => 6..7,
+            column => column as usize..column as usize + 1,
+        }
+    }
+}
+
+static SCHEMA: LazyLock<SchemaRef> = LazyLock::new(|| {
+    let instant = DataType::Timestamp(TimeUnit::Millisecond, Some("UTC".into()));
+    Arc::new(Schema::new(vec![
+        Field::new("offset", DataType::Int64, false),
+        Field::new("timestamp", instant.clone(), false),
+        Field::new("key", DataType::BinaryView, true),
+        Field::new("value", DataType::BinaryView, true),
+        Field::new("headers", DataType::new_list(DataType::Struct(header_fields()), true), false),
+        Field::new("appended_at", instant, false),
+    ]))
+});
+
+/// The schema of a batch of records. A record without headers has an empty list.
+pub(crate) fn record_schema() -> SchemaRef {
+    SCHEMA.clone()
+}
+
+/// The fields of one header. The list that holds them has the nullable element `item`.
+pub(crate) fn header_fields() -> Fields {
+    vec![Field::new("key", DataType::Utf8, false), Field::new("value", DataType::Binary, true)]
+        .into()
+}
+
+/// A column of instants, from epoch milliseconds.
+pub(crate) fn timestamps(values: impl Into<ScalarBuffer<i64>>) -> ArrayRef {
+    Arc::new(TimestampMillisecondArray::new(values.into(), None).with_timezone("UTC"))
+}
+
+/// The typed columns of a batch that has [`record_schema`].
+pub(crate) struct Records<'a> {
+    pub offsets: &'a [i64],
+    pub timestamps: &'a [i64],
+    pub keys: &'a BinaryViewArray,
+    pub values: &'a BinaryViewArray,
+    pub headers: &'a ListArray,
+    pub appended_at: &'a [i64],
+}
+
+impl<'a> Records<'a> {
+    pub fn new(batch: &'a RecordBatch) -> Self {
+        let column = |column: Column| batch.column(column as usize);
+        let instants = |c| column(c).as_primitive::<TimestampMillisecondType>().values();
+        Self {
+            offsets: column(Column::Offset).as_primitive::<Int64Type>().values(),
+            timestamps: instants(Column::Timestamp),
+            keys: column(Column::Key).as_binary_view(),
+            values: column(Column::Value).as_binary_view(),
+            headers: column(Column::Headers).as_list(),
+            appended_at: instants(Column::AppendedAt),
+        }
+    }
+
+    pub fn key(&self, row: usize) -> Option<&'a [u8]> {
+        self.keys.is_valid(row).then(|| self.keys.value(row))
+    }
+
+    pub fn value(&self, row: usize) -> Option<&'a [u8]> {
+        self.values.is_valid(row).then(|| self.values.value(row))
+    }
+
+    /// The instant that a record's age counts from: a producer cannot date it into the future.
+    pub fn age_from(&self, row: usize) -> i64 {
+        self.timestamps[row].min(self.appended_at[row])
+    }
+}
+
+/// The size of each record before compression.
+pub(crate) fn record_bytes(batch: &RecordBatch) -> impl Iterator<Item = usize> + '_ {
+    const FIXED: usize = 24;
+    let records = Records::new(batch);
+    let headers = records.headers.values().as_struct();
+    let names = headers.column(0).as_string::<i32>().value_offsets();
+    let values = headers.column(1).as_binary::<i32>().value_offsets();
+    let bounds = records.headers.value_offsets().windows(2);
+    records.keys.lengths().zip(records.values.lengths()).zip(bounds).map(move |((key, value), at)| {
+        let (from, to) = (at[0] as usize, at[1] as usize);
+        let headers = (names[to] - names[from]) as usize + (values[to] - values[from]) as usize;
+        FIXED + key as usize + value as usize + headers
+    })
+}

@@ -1,0 +1,40 @@
+//! Checks a whole segment against what HEAD says of it.
+
+use object_store::path::Path;
+
+use super::{Records, Segment, SegmentReader, Stats};
+use crate::store::Objects;
+use crate::{Error, Result};
+
+const MAGIC: &[u8] = b"PAR1";
+
+/// Reads every byte of a segment, and fails on the first thing that is not as recorded: its size,
+/// a checksum, a statistic or the order of its offsets.
+pub(crate) async fn verify(objects: &Objects, segment: &Segment) -> Result<()> {
+    let reader = SegmentReader::open(objects, segment).await?;
+    let path = Path::parse(&segment.path).map_err(Error::corrupt)?;
+    let magic = MAGIC.len() as u64;
+    // A range may reach past the end, so bytes added to the object show in the second one.
+    for range in [0..magic, segment.bytes.saturating_sub(magic)..segment.bytes + 1] {
+        if objects.get_range(&path, range).await? != MAGIC {
+            return Err(reader.damaged("it does not begin and end where HEAD says"));
+        }
+    }
+    let mut last = None;
+    for (group, recorded) in reader.groups().iter().enumerate() {
+        let mut found = Stats::default();
+        for batch in reader.fetch_whole(group).await?.decode(8192)? {
+            let batch = batch?;
+            for &offset in Records::new(&batch).offsets {
+                if last.replace(offset) >= Some(offset) {
+                    return Err(reader.damaged(format!("offset {offset} is out of order")));
+                }
+            }
+            found = found.then(Stats::of(&batch));
+        }
+        if found != *recorded {
+            return Err(reader.damaged(format!("row group {group} differs from its statistics")));
+        }
+    }
+    Ok(())
+}

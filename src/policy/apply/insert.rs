@@ -1,0 +1,56 @@
+//! Inserts. Their records get provisional offsets here, and real ones at commit.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, new_null_array};
+use datafusion::arrow::compute::{concat_batches, sort_to_indices, take};
+use datafusion::arrow::datatypes::TimestampMillisecondType;
+use datafusion::logical_expr::LogicalPlanBuilder;
+
+use super::{Edits, Job};
+use crate::log::segment::{Column, record_schema, timestamps};
+use crate::sql::functions::{encoded, without_header};
+use crate::sql::view::{Part, View};
+use crate::{Error, ErrorKind, Result};
+
+/// Inserted records are held in memory until the commit.
+const MAX_ROWS: usize = 10_000_000;
+
+impl Job {
+    pub(super) async fn insert(&self, view: &mut View) -> Result<Edits> {
+        let plan = LogicalPlanBuilder::new(self.specialized().await?).limit(0, Some(MAX_ROWS + 1))?.build()?;
+        let batches = self.engine.collect(&plan, &self.sources()).await?;
+        let Some(first) = batches.first() else { return Ok(Vec::new()) };
+        let rows = concat_batches(first.schema_ref(), &batches)?;
+        if rows.num_rows() > MAX_ROWS {
+            let cause = format!("it inserts more than {MAX_ROWS} records in one pass; give it ORDER BY and LIMIT");
+            return Err(Error::new(ErrorKind::Exhausted, cause));
+        }
+        let column = |column: Column| {
+            let nothing = || new_null_array(record_schema().field(column as usize).data_type(), rows.num_rows());
+            rows.column_by_name(column.name()).cloned().unwrap_or_else(nothing)
+        };
+        let keys = encoded(&column(Column::Key))?;
+        let values = match rows.column_by_name("body") {
+            Some(body) => self.stored(encoded(body)?)?,
+            None => encoded(&column(Column::Value))?,
+        };
+        // The plan gives its rows in any order, and the log should not depend on which.
+        let order = sort_to_indices(&keys, None, None)?;
+        let sorted = |array: ArrayRef| take(&array, &order, None);
+        let now = self.engine.now();
+        let given = sorted(column(Column::Timestamp))?;
+        let given = given.as_primitive::<TimestampMillisecondType>().iter();
+        let first = view.parts.iter().map(|part| part.stats.last_offset + 1).fold(view.next_offset, i64::max);
+        let columns = vec![
+            Arc::new(Int64Array::from_iter_values((first..).take(rows.num_rows()))) as ArrayRef,
+            timestamps(given.map(|at| at.unwrap_or(now)).collect::<Vec<_>>()),
+            sorted(Arc::new(keys))?,
+            sorted(Arc::new(values))?,
+            sorted(without_header(&column(Column::Headers), None)?)?,
+            timestamps(vec![now; rows.num_rows()]),
+        ];
+        view.parts.push(Part::in_memory(RecordBatch::try_new(record_schema(), columns)?));
+        Ok(Vec::new())
+    }
+}

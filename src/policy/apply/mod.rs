@@ -1,0 +1,224 @@
+//! Runs a program's statements over a view, each on the result of the one before.
+
+mod insert;
+mod merge;
+mod remove;
+mod survivors;
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::AsArray;
+use datafusion::arrow::buffer::BooleanBuffer;
+use datafusion::arrow::datatypes::{Int64Type, TimestampMillisecondType};
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::logical_expr::LogicalPlan;
+use futures::{StreamExt, TryStreamExt};
+
+use super::program::{Kind, MESSAGES, Program, Statement};
+use crate::Result;
+use crate::log::segment::Column;
+use crate::sql::view::{Part, Run, View};
+use crate::sql::{Engine, Source, Sources};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// What a pass does.
+    Pass,
+    /// The same records, without working out what that means for readers.
+    Preview,
+    /// As `Preview`, with retention and the purging of markers off, since they forget on purpose.
+    Remembering,
+}
+
+/// A partition after a program, and what a commit has to know about it.
+pub(crate) struct Applied {
+    pub view: View,
+    pub steps: Vec<Step>,
+    pub log_start: Option<i64>,
+    pub cleaned_to: Option<i64>,
+    pub crossed: Option<(i64, i64)>,
+    pub cursors_past: Option<i64>,
+}
+
+/// What one statement did.
+pub(crate) struct Step {
+    pub statement: Arc<Statement>,
+    /// The partition after it.
+    pub view: View,
+    /// It saw no record from this offset on.
+    pub end: i64,
+    pub changed: u64,
+    /// The offset of the first record that it changed.
+    pub first_changed: Option<i64>,
+    /// The offsets of the records that it could not decode, ascending.
+    pub set_aside: Vec<i64>,
+}
+
+/// What a statement did to one run.
+#[derive(Default)]
+struct Edit {
+    /// `None` if it is as it was.
+    run: Option<Run>,
+    changed: u64,
+    first_changed: Option<i64>,
+    set_aside: Vec<i64>,
+    /// The positions that this voids: those above the first offset, up to the second.
+    crossed: Option<(i64, i64)>,
+}
+
+/// One statement, about to run on one view.
+struct Job {
+    statement: Arc<Statement>,
+    engine: Engine,
+    source: Arc<Source>,
+    /// It sees only records below this offset.
+    end: i64,
+    mode: Mode,
+    read_ahead: usize,
+}
+
+impl Program {
+    pub async fn apply(&self, view: View, mode: Mode) -> Result<Applied> {
+        let cleans = |statement: &Arc<Statement>| matches!(statement.kind, Kind::Keep | Kind::Merge(_));
+        let lag_end = if self.statements.iter().any(cleans) { self.first_young(&view).await? } else { None };
+        let mut applied = Applied { view, steps: Vec::new(), log_start: None, cleaned_to: None, crossed: None, cursors_past: None };
+        for statement in &self.statements {
+            let forgets = statement.is_retention() || statement.purges() || statement.reads_the_clock();
+            if mode == Mode::Remembering && matches!(statement.kind, Kind::Delete) && forgets {
+                continue;
+            }
+            let place = format!("the {} on line {} of the policy", statement.kind(), statement.line);
+            self.step(&mut applied, statement, lag_end, mode).await.map_err(|error| error.at(place))?;
+        }
+        Ok(applied)
+    }
+
+    async fn step(&self, applied: &mut Applied, statement: &Arc<Statement>, lag_end: Option<i64>, mode: Mode) -> Result<()> {
+        let view = &mut applied.view;
+        let cursor = view.slowest_cursor();
+        let end = match statement.kind {
+            Kind::Keep => lag_end.unwrap_or(i64::MAX),
+            // An insert may yet be left out, so nothing is merged into one.
+            Kind::Merge(_) => lag_end.into_iter().chain(cursor).fold(view.next_offset, i64::min),
+            Kind::Delete | Kind::Insert => i64::MAX,
+        };
+        if matches!(statement.kind, Kind::Keep | Kind::Merge(_)) && mode != Mode::Remembering {
+            let seen = end.min(view.next_offset);
+            applied.cleaned_to = applied.cleaned_to.max(Some(seen));
+            if view.cleaned.last().is_none_or(|&(marked, _)| marked < seen) {
+                view.cleaned.push((seen, self.now()));
+            }
+        }
+        let mut source = Source::new(&self.store, MESSAGES, vec![view.clone()]).setting_aside().below(end);
+        if !statement.sees_tombstones() {
+            source = source.without_tombstones();
+        }
+        let (engine, read_ahead) = (self.engine.clone(), Source::read_ahead(&self.store));
+        let job = Arc::new(Job { statement: statement.clone(), engine, source: Arc::new(source), end, mode, read_ahead });
+        let mut step = Step { statement: statement.clone(), view: view.clone(), end, changed: 0, first_changed: None, set_aside: Vec::new() };
+        let edits = match &statement.kind {
+            Kind::Keep => job.keep().await?,
+            Kind::Merge(shape) => job.merge(shape).await?,
+            Kind::Delete => job.delete(&mut step.view, &mut applied.log_start).await?,
+            Kind::Insert => job.insert(&mut step.view).await?,
+        };
+        for of_part in edits.chunk_by(|a, b| a.0 == b.0) {
+            if of_part.iter().any(|(.., edit)| edit.run.is_some()) {
+                let runs = of_part.iter().map(|(_, run, edit)| edit.run.as_ref().unwrap_or(run).clone());
+                let part = &mut step.view.parts[of_part[0].0];
+                *part = part.with_runs(runs.collect());
+            }
+        }
+        for (.., edit) in edits {
+            step.changed += edit.changed;
+            step.first_changed = step.first_changed.or(edit.first_changed);
+            step.set_aside.extend(edit.set_aside);
+            if let Some((low, high)) = edit.crossed {
+                applied.crossed = Some(applied.crossed.map_or((low, high), |(a, b)| (a.min(low), b.max(high))));
+                applied.cursors_past = applied.cursors_past.max((!statement.is_retention()).then_some(high + 1));
+            }
+        }
+        applied.view = step.view.clone();
+        applied.steps.push(step);
+        Ok(())
+    }
+
+    /// The offset of the first record that is younger than `min.compaction.lag.ms`.
+    async fn first_young(&self, view: &View) -> Result<Option<i64>> {
+        if self.lag == 0 {
+            return Ok(None);
+        }
+        let cutoff = self.now().saturating_sub(self.lag);
+        let Some(part) = view.live_parts().find(|part| part.stats.max_age_from > cutoff) else { return Ok(Some(view.next_offset)) };
+        let Some(run) = part.runs().await?.iter().find(|run| run.stats.max_age_from > cutoff) else { return Ok(Some(part.stats.first_offset)) };
+        let batch = run.read(&[Column::Offset, Column::Timestamp, Column::AppendedAt], &run.live).await?;
+        let instants = |column: usize| batch.column(column).as_primitive::<TimestampMillisecondType>().values();
+        let young = instants(1).iter().zip(instants(2)).position(|(a, b)| *a.min(b) > cutoff);
+        Ok(Some(batch.column(0).as_primitive::<Int64Type>().value(young.unwrap_or(0))))
+    }
+}
+
+impl Statement {
+    /// A merge that goes by something other than keys would make a record of a tombstone.
+    fn sees_tombstones(&self) -> bool {
+        !matches!(self.kind, Kind::Merge(_)) || self.groups_by_key() || self.mentions(&["value"])
+    }
+}
+
+/// For every run of some parts: the index of its part, the run, and what was done to it.
+type Edits = Vec<(usize, Run, Edit)>;
+
+impl Job {
+    fn view(&self) -> &View {
+        &self.source.views[0]
+    }
+
+    fn sources(&self) -> Sources {
+        Sources::one(MESSAGES, self.source.clone())
+    }
+
+    fn in_scope(&self, part: &Part) -> bool {
+        part.records > 0 && part.stats.first_offset < self.end
+    }
+
+    async fn specialized(&self) -> Result<LogicalPlan> {
+        self.engine.specialize(self.statement.plan.clone(), &self.sources()).await
+    }
+
+    /// Runs a plan, and gives each of its streams to a task of its own.
+    async fn consume<F>(&self, plan: LogicalPlan, sources: &Sources, task: impl Fn(SendableRecordBatchStream) -> F) -> Result<()>
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let streams = self.engine.streams(&Engine::with_folds(plan)?, sources).await?;
+        let tasks: Vec<_> = streams.into_iter().map(|stream| SpawnedTask::spawn(task(stream))).collect();
+        futures::future::try_join_all(tasks.into_iter().map(|task| async { task.await? })).await.map(drop)
+    }
+
+    /// Edits the runs side by side. `edit` is also given a run's place in the list.
+    async fn edit<F>(&self, runs: Vec<(usize, Run)>, edit: impl Fn(usize, Run) -> F) -> Result<Edits>
+    where
+        F: Future<Output = Result<Edit>> + Send + 'static,
+    {
+        let start = |(index, (part, run)): (usize, (usize, Run))| {
+            let work = edit(index, run.clone());
+            async move { Ok((part, run, SpawnedTask::spawn(work).await??)) }
+        };
+        let work: Vec<_> = runs.into_iter().enumerate().map(start).collect();
+        futures::stream::iter(work).buffered(self.read_ahead).try_collect().await
+    }
+
+    /// The rows of a run that the statement saw, and the offsets of those that it set aside.
+    async fn seen(&self, run: &Run) -> Result<(BooleanBuffer, Vec<i64>)> {
+        let mut seen = run.below(self.end).await?;
+        if seen.count_set_bits() == 0 {
+            return Ok((seen, Vec::new()));
+        }
+        if !self.statement.sees_tombstones() {
+            seen = &seen & &!&run.tombstones(&seen).await?;
+        }
+        let misfits = &seen & &self.source.misfits(self.view().partition, run, &self.statement.body).await?;
+        Ok((&seen & &!&misfits, run.offsets_of(&misfits).await?))
+    }
+}

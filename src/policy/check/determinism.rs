@@ -1,0 +1,63 @@
+//! Finds what would make two passes over the same records disagree.
+
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, WindowFrameUnits};
+
+use crate::Result;
+use crate::policy::Program;
+
+/// Functions whose result depends on the order of their rows.
+const ORDERED: [&str; 10] =
+    ["first_value", "last_value", "nth_value", "any_value", "array_agg", "string_agg", "row_number", "lag", "lead", "ntile"];
+
+pub(super) fn objection(program: &Program) -> Result<Option<String>> {
+    for statement in &program.statements {
+        let mut found = None;
+        statement.written.apply_with_subqueries(|node| {
+            found = found.take().or_else(|| in_node(node));
+            node.apply_expressions(|expr| {
+                expr.apply(|expr| {
+                    found = found.take().or_else(|| in_expression(expr));
+                    Ok(TreeNodeRecursion::Continue)
+                })
+            })
+        })?;
+        if let Some(cause) = found {
+            return Ok(Some(format!("the statement on line {} is not deterministic: {cause}", statement.line)));
+        }
+    }
+    Ok(None)
+}
+
+fn is_sorted(plan: &LogicalPlan) -> bool {
+    match plan {
+        LogicalPlan::Sort(_) => true,
+        LogicalPlan::Distinct(Distinct::On(on)) => on.sort_expr.is_some(),
+        LogicalPlan::Projection(projection) => is_sorted(&projection.input),
+        _ => false,
+    }
+}
+
+fn in_node(node: &LogicalPlan) -> Option<String> {
+    match node {
+        LogicalPlan::Limit(limit) if !is_sorted(&limit.input) => Some("LIMIT needs an ORDER BY, such as ORDER BY offset".into()),
+        LogicalPlan::Distinct(Distinct::On(on)) if on.sort_expr.as_ref().map_or(0, Vec::len) <= on.on_expr.len() => {
+            Some("DISTINCT ON needs an ORDER BY that goes beyond its columns, such as ORDER BY key, offset DESC".into())
+        }
+        _ => None,
+    }
+}
+
+fn in_expression(expr: &Expr) -> Option<String> {
+    let unordered = |name: &str| Some(format!("{name} needs an ORDER BY, such as ORDER BY offset"));
+    match expr {
+        Expr::ScalarFunction(call) if expr.is_volatile_node() => Some(format!("{}() gives another result every time", call.name())),
+        Expr::AggregateFunction(call) if call.params.order_by.is_empty() && ORDERED.contains(&call.func.name()) => unordered(call.func.name()),
+        Expr::WindowFunction(call) if call.params.order_by.is_empty() => {
+            let frame = &call.params.window_frame;
+            let partial = frame.units == WindowFrameUnits::Rows && !(frame.start_bound.is_unbounded() && frame.end_bound.is_unbounded());
+            if partial || ORDERED.contains(&call.fun.name()) { unordered(call.fun.name()) } else { None }
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,210 @@
+//! Tries the two laws on one log, and shrinks a log that breaks one.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Int64Array, RecordBatch, StructArray};
+use datafusion::arrow::compute::concat_batches;
+use datafusion::logical_expr::LogicalPlan;
+use serde_json::Value;
+
+use super::generate::Sample;
+use super::{Counterexample, Shown};
+use crate::log::TopicConfig;
+use crate::log::segment::{Column, record_schema};
+use crate::policy::program::{Kind, MESSAGES};
+use crate::policy::{Mode, Program};
+use crate::sql::view::{Part, View};
+use crate::sql::{Engine, Source, Sources, json};
+use crate::{Error, Result};
+
+/// Floats that differ by less than this share are equal: their sum depends on its order.
+const TOLERANCE: f64 = 1e-6;
+
+/// Shrinking stops after this many attempts.
+const ATTEMPTS: usize = 120;
+
+/// A log, of which the first `split` records are A and the others B.
+#[derive(Clone)]
+pub(super) struct Case {
+    pub log: Vec<Sample>,
+    pub split: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Law {
+    Idempotence,
+    SameState,
+}
+
+impl Law {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Idempotence => "pass(pass(A)) = pass(A)",
+            Self::SameState => "state(pass(A) ++ B) = state(A ++ B)",
+        }
+    }
+}
+
+pub(super) struct Trial<'a> {
+    program: &'a Program,
+    state: LogicalPlan,
+    inserts: bool,
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(program: &'a Program, config: &TopicConfig) -> Result<Self> {
+        let state = program.engine.optimize(&Engine::shown(program.state_plan(MESSAGES, config)?)?)?;
+        let inserts = program.statements.iter().any(|statement| matches!(statement.kind, Kind::Insert));
+        Ok(Self { program, state, inserts })
+    }
+
+    /// A and B, with room between them for what a pass inserts.
+    fn batches(&self, case: &Case) -> Result<[RecordBatch; 2]> {
+        let numbered = |records: &[Sample], first: usize| {
+            let mut columns = concat_batches(&record_schema(), records.iter().map(|record| &record.0))?.columns().to_vec();
+            columns[0] = Arc::new(Int64Array::from_iter_values((first as i64..).take(records.len())));
+            Ok::<_, Error>(RecordBatch::try_new(record_schema(), columns)?)
+        };
+        let (a, b) = case.log.split_at(case.split);
+        Ok([numbered(a, 0)?, numbered(b, a.len() + if self.inserts { 10_000 } else { 0 })?])
+    }
+
+    async fn pass(&self, view: View, mode: Mode) -> Result<View> {
+        Ok(self.program.apply(view, mode).await?.view)
+    }
+
+    async fn state(&self, view: View) -> Result<Vec<Value>> {
+        let source = Source::new(&self.program.store, MESSAGES, vec![self.pass(view, Mode::Remembering).await?]).without_tombstones();
+        rows(&self.program.engine.collect(&self.state, &Sources::one(MESSAGES, Arc::new(source))).await?)
+    }
+
+    /// What the law's two sides come to.
+    async fn sides(&self, law: Law, case: &Case) -> Result<[Vec<Value>; 2]> {
+        let [a, b] = self.batches(case)?;
+        let whole = followed(followed(View::default(), &a), &b);
+        Ok(match law {
+            Law::Idempotence => {
+                let mut once = self.pass(whole, Mode::Preview).await?;
+                if self.inserts {
+                    // What one pass appends, the next may act on.
+                    once = self.pass(once, Mode::Preview).await?;
+                }
+                [records(&once).await?, records(&self.pass(once, Mode::Preview).await?).await?]
+            }
+            Law::SameState => {
+                let passed = self.pass(followed(View::default(), &a), Mode::Remembering).await?;
+                [self.state(whole).await?, self.state(followed(passed, &b)).await?]
+            }
+        })
+    }
+
+    /// Also notes the fields that a merge takes from the records which it changes.
+    pub async fn broken_law(&self, case: &Case, dropped: &mut BTreeSet<String>) -> Result<Option<Law>> {
+        for law in [Law::Idempotence, Law::SameState] {
+            let [expected, actual] = self.sides(law, case).await?;
+            if !same_rows(&expected, &actual) {
+                return Ok(Some(law));
+            }
+            if matches!(law, Law::Idempotence) {
+                for before in rows(&self.batches(case)?)? {
+                    let after = expected.iter().find(|after| after["offset"] == before["offset"]).and_then(|after| after["value"].as_object());
+                    let had = before["value"].as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+                    dropped.extend(had.map(|(name, _)| name.clone()).filter(|name| after.is_some_and(|after| !after.contains_key(name))));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Takes records out, in ever smaller runs, for as long as the law stays broken.
+    pub async fn shrink(&self, law: Law, mut case: Case) -> Result<Counterexample> {
+        let (mut size, mut at) = (case.log.len().div_ceil(2), 0);
+        for _ in 0..ATTEMPTS {
+            if at >= case.log.len() {
+                (size, at) = (size / 2, 0);
+            }
+            if size == 0 {
+                break;
+            }
+            let mut smaller = case.clone();
+            let end = case.log.len().min(at + size);
+            smaller.log.drain(at..end);
+            smaller.split -= case.split.clamp(at, end) - at;
+            match self.sides(law, &smaller).await {
+                Ok([expected, actual]) if !same_rows(&expected, &actual) => case = smaller,
+                _ => at += size,
+            }
+        }
+        let (explanation, captions) = match law {
+            Law::Idempotence => {
+                case.split = case.log.len();
+                ("a second pass changes what the first one left", ["after one pass", "after two"])
+            }
+            Law::SameState => ("the state depends on when passes run", ["the state without that pass", "the state with it"]),
+        };
+        let [expected, actual] = self.sides(law, &case).await?;
+        let log = self.batches(&case)?.iter().flat_map(Shown::all).collect();
+        Ok(Counterexample { explanation: explanation.into(), log, pass_after: case.split, expected, actual, captions })
+    }
+
+    /// Whether a policy that goes by key leaves one in the state after its tombstone.
+    pub async fn outlives_tombstone(&self, value: String) -> bool {
+        let outlives = async {
+            let record = |value| Sample::new(self.program.now(), Some(b"a"), value);
+            let [log, _] = self.batches(&Case { log: vec![record(Some(value.as_bytes()))?, record(None)?], split: 2 })?;
+            Ok::<_, Error>(!self.state(followed(View::default(), &log)).await?.is_empty())
+        };
+        self.program.statements.iter().any(|statement| statement.groups_by_key()) && outlives.await.unwrap_or(false)
+    }
+}
+
+fn followed(mut view: View, records: &RecordBatch) -> View {
+    view.parts.push(Part::in_memory(records.clone()));
+    view.next_offset = view.live_parts().map(|part| part.stats.last_offset + 1).fold(view.next_offset, i64::max);
+    view
+}
+
+async fn records(view: &View) -> Result<Vec<Value>> {
+    let mut batches = Vec::new();
+    for (_, run) in view.runs(|_| true).await? {
+        batches.push(run.read(&Column::ALL[..5], &run.live).await?);
+    }
+    rows(&batches)
+}
+
+/// Rows as JSON, in which a `value` that is JSON stands as itself.
+fn rows(batches: &[RecordBatch]) -> Result<Vec<Value>> {
+    let mut rows = Vec::new();
+    for batch in batches.iter().cloned().map(StructArray::from) {
+        for row in 0..datafusion::arrow::array::Array::len(&batch) {
+            let mut text = Vec::new();
+            json::write_value(&batch, row, &mut text)?;
+            let mut row: Value = serde_json::from_slice(&text).map_err(Error::sql)?;
+            if let Some(value) = row["value"].as_str().and_then(|text| serde_json::from_str::<Value>(text).ok()).filter(Value::is_object) {
+                row["value"] = value;
+            }
+            row.as_object_mut().into_iter().for_each(|row| row.retain(|name, value| name != "headers" || *value != Value::Array(Vec::new())));
+            rows.push(row);
+        }
+    }
+    Ok(rows)
+}
+
+/// Whether two results have the same rows, in any order.
+fn same_rows(expected: &[Value], actual: &[Value]) -> bool {
+    let mut left: Vec<_> = actual.iter().collect();
+    expected.len() == actual.len()
+        && expected.iter().all(|row| left.iter().position(|other| close(row, other)).map(|at| left.remove(at)).is_some())
+}
+
+fn close(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Number(a), Value::Number(b)) if a.is_f64() || b.is_f64() => {
+            a.as_f64().zip(b.as_f64()).is_some_and(|(a, b)| (a - b).abs() <= TOLERANCE * a.abs().max(b.abs()).max(1e-3))
+        }
+        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| close(a, b)),
+        (Value::Object(a), Value::Object(b)) => a.len() == b.len() && a.iter().all(|(name, a)| b.get(name).is_some_and(|b| close(a, b))),
+        _ => a == b,
+    }
+}

@@ -1,0 +1,274 @@
+//! A policy, planned for one topic at one instant.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{ScalarValue, TableReference};
+use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, LogicalPlanBuilder};
+use datafusion::prelude::SQLOptions;
+use datafusion::sql::sqlparser::ast::{self, FromTable, SetExpr, Statement as Sql, TableObject};
+
+use super::select::{self, Merge};
+use crate::log::{SettingValue, Settings, Store, TopicConfig};
+use crate::sql::body::Body;
+use crate::sql::dialect::{self, Parsed};
+use crate::sql::{Engine, Metadata, Purpose, Relation, beneath, table_scans};
+use crate::{Error, Result};
+
+/// The table that statements read, and the name of the source that it is bound to.
+pub(super) const MESSAGES: &str = "messages";
+
+/// A name that `setting` knows and nobody sets.
+pub(super) const PARTITIONS: &str = "partitions";
+
+pub(crate) struct Program {
+    pub(super) store: Store,
+    pub(super) engine: Engine,
+    pub(super) lag: i64,
+    pub statements: Vec<Arc<Statement>>,
+    /// The query of `CREATE VIEW state`.
+    pub(super) view: Option<Parsed>,
+}
+
+pub(crate) struct Statement {
+    /// Counted from 1.
+    pub number: usize,
+    pub line: u64,
+    pub(super) kind: Kind,
+    /// As it was written, for the checks that are about the text.
+    pub(super) written: LogicalPlan,
+    /// Optimized. That of a keep or a delete gives offsets alone.
+    pub(super) plan: LogicalPlan,
+    pub(super) body: Body,
+    words: BTreeSet<String>,
+}
+
+pub(super) enum Kind {
+    Keep,
+    Merge(Merge),
+    Delete,
+    Insert,
+}
+
+/// Parses a policy with a topic's settings in place.
+pub(super) fn parse(config: &TopicConfig, settings: &dyn Fn(&str) -> Option<SettingValue>) -> Result<Vec<Parsed>> {
+    let Some(policy) = &config.policy else { return Ok(Vec::new()) };
+    let lookup = |name: &str| Ok(if name == PARTITIONS { Some(SettingValue::Integer(config.partitions.into())) } else { settings(name) });
+    let statements = dialect::parse(&policy.text, &lookup).and_then(|statements| match statements.is_empty() {
+        true => Err(Error::sql("it has no statement")),
+        false => Ok(statements),
+    });
+    statements.map_err(|error| error.at(format!("policy {}", policy.name)))
+}
+
+impl Program {
+    pub fn new(store: &Store, config: &TopicConfig, settings: &Settings, now: i64) -> Result<Self> {
+        Self::on(Engine::new(store, now)?, store, config, &|name| settings.get(name))
+    }
+
+    pub(super) fn on(engine: Engine, store: &Store, config: &TopicConfig, settings: &dyn Fn(&str) -> Option<SettingValue>) -> Result<Self> {
+        let lag = if let Some(SettingValue::Integer(lag)) = settings("min.compaction.lag.ms") { lag } else { 0 };
+        let mut program = Self { store: store.clone(), engine, lag, statements: Vec::new(), view: None };
+        let body = Body::of(MESSAGES, config)?;
+        let name = config.policy.as_ref().map_or("", |policy| &policy.name);
+        for parsed in parse(config, settings)? {
+            let line = parsed.line;
+            program.add(parsed, &body).map_err(|error| error.at(format!("policy {name}, the statement on line {line}")))?;
+        }
+        Ok(program)
+    }
+
+    pub fn now(&self) -> i64 {
+        self.engine.now()
+    }
+
+    fn add(&mut self, parsed: Parsed, body: &Body) -> Result<()> {
+        let query = |query: Box<ast::Query>| Parsed { statement: Sql::Query(query), ..parsed.clone() };
+        let plan = |query: &Parsed| {
+            let mut planned = self.engine.plan(query, &|name| own_table(name, body), Purpose::Policy)?;
+            reads_only(&planned.plan)?;
+            Ok::<_, Error>((planned.plan, planned.bodies.remove(MESSAGES).unwrap_or_else(|| body.clone())))
+        };
+        let ((written, body), optimized, kind) = match &parsed.statement {
+            Sql::Query(_) => {
+                let planned = plan(&parsed)?;
+                let (optimized, merge) = select::classify(&self.engine, &planned.0)?;
+                (planned, optimized, merge.map_or(Kind::Keep, Kind::Merge))
+            }
+            Sql::Delete(delete) => {
+                let planned = plan(&query(deleted_offsets(delete)?))?;
+                let optimized = self.engine.optimize_for_a_partition(&planned.0)?;
+                (planned, optimized, Kind::Delete)
+            }
+            Sql::Insert(insert) => {
+                let is_messages = matches!(&insert.table, TableObject::TableName(name) if is_named(name, MESSAGES));
+                let source = insert.source.clone().filter(|_| is_messages && insert.on.is_none() && !insert.overwrite);
+                let planned = plan(&query(source.ok_or_else(|| Error::sql(INSERT_FORM))?))?;
+                let optimized = self.engine.optimize_for_a_partition(&inserted(&planned.0, &insert.columns)?)?;
+                (planned, optimized, Kind::Insert)
+            }
+            Sql::CreateView(view) if is_named(&view.name, "state") && view.columns.is_empty() => {
+                return match self.view.replace(query(view.query.clone())) {
+                    Some(_) => Err(Error::sql("a policy can have only one CREATE VIEW state")),
+                    None => Ok(()),
+                };
+            }
+            Sql::Assert { condition, message } => {
+                let select = template("SELECT 1", |select| select.projection = vec![ast::SelectItem::UnnamedExpr(condition.clone())])?;
+                return assert(&self.engine.optimize(&plan(&query(select))?.0)?, condition, message.as_ref());
+            }
+            _ => return Err(Error::sql("a policy has only SELECT, DELETE, INSERT, ASSERT and CREATE VIEW state")),
+        };
+        let (number, Parsed { line, words, .. }) = (self.statements.len() + 1, parsed);
+        self.statements.push(Arc::new(Statement { number, line, kind, written, plan: optimized, body, words }));
+        Ok(())
+    }
+}
+
+impl Statement {
+    pub fn kind(&self) -> &'static str {
+        match self.kind {
+            Kind::Keep => "keep",
+            Kind::Merge(_) => "merge",
+            Kind::Delete => "delete",
+            Kind::Insert => "insert",
+        }
+    }
+
+    pub(super) fn mentions(&self, words: &[&str]) -> bool {
+        words.iter().any(|word| self.words.contains(*word))
+    }
+
+    pub(super) fn reads_the_clock(&self) -> bool {
+        self.mentions(&["now", "ago", "current_timestamp", "current_date", "current_time", "today"])
+    }
+
+    /// Whether it waits for readers, as the purge of deletion markers does.
+    pub(super) fn purges(&self) -> bool {
+        self.mentions(&["cleaned_at", "cursors"])
+    }
+
+    /// Whether it deletes by age or size, whatever a record holds.
+    pub(super) fn is_retention(&self) -> bool {
+        matches!(self.kind, Kind::Delete)
+            && self.mentions(&["timestamp", "appended_at", "segments"])
+            && !self.mentions(&["key", "value", "body", "headers", "cleaned_at"])
+    }
+
+    pub(super) fn groups_by_key(&self) -> bool {
+        self.has_node(&self.written, |node| {
+            let groups = match node {
+                LogicalPlan::Aggregate(aggregate) => aggregate.group_expr.clone(),
+                LogicalPlan::Distinct(Distinct::On(on)) => on.on_expr.clone(),
+                LogicalPlan::Window(window) => {
+                    let calls = window.window_expr.iter().map(|call| call.clone().unalias_nested().data);
+                    calls.flat_map(|call| if let Expr::WindowFunction(call) = call { call.params.partition_by } else { Vec::new() }).collect()
+                }
+                _ => Vec::new(),
+            };
+            groups.iter().flat_map(Expr::column_refs).any(|column| column.name == "key")
+        })
+    }
+
+    fn has_node(&self, plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> bool {
+        let stop = |node: &LogicalPlan| Ok(if test(node) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue });
+        matches!(plan.apply_with_subqueries(stop), Ok(TreeNodeRecursion::Stop))
+    }
+
+    /// How it runs, in a few words.
+    pub fn path(&self) -> Result<String> {
+        let plan = Engine::with_folds(self.plan.clone())?;
+        let has = |test: fn(&LogicalPlan) -> bool| self.has_node(&plan, test);
+        let scans = table_scans(&plan)?;
+        let values = scans.iter().any(|scan| ["value", "body"].iter().any(|name| scan.projected_schema.has_column_with_unqualified_name(name)));
+        let method = match () {
+            () if scans.is_empty() => return Ok("nothing to read".into()),
+            () if self.is_retention() => return Ok("statistics, then only the segments that they leave open".into()),
+            () if has(|node| matches!(node, LogicalPlan::Window(_) | LogicalPlan::Sort(_))) => "general SQL with a sort",
+            () if has(|node| matches!(node, LogicalPlan::Join(_))) => "general SQL with a join",
+            () if has(|node| matches!(node, LogicalPlan::Extension(_))) => "fast path: one hash pass",
+            () if matches!(self.kind, Kind::Delete) => "statistics, then a filter",
+            () if has(|node| matches!(node, LogicalPlan::Aggregate(_))) => "general SQL with a hash aggregate",
+            () => "a filter",
+        };
+        let fields: Vec<_> = self.body.reads.iter().map(|read| read.path.join(".")).collect();
+        Ok(match () {
+            () if !fields.is_empty() => format!("{method}, parsing {}", fields.join(", ")),
+            () if values || self.body.parses => format!("{method}, reading values"),
+            () => format!("{method}, without values"),
+        })
+    }
+}
+
+const INSERT_FORM: &str =
+    "write an insert as INSERT INTO messages (key, value) SELECT …; it can also name body for value, timestamp and headers";
+
+fn is_named(name: &ast::ObjectName, wanted: &str) -> bool {
+    matches!(&name.0[..], [part] if part.as_ident().is_some_and(|name| name.value.eq_ignore_ascii_case(wanted)))
+}
+
+/// One of the tables of the partition that a policy runs on.
+pub(super) fn own_table(name: &TableReference, body: &Body) -> Result<Relation> {
+    match (name.schema(), name.table()) {
+        (None, MESSAGES) => Ok(Relation::Messages(body.clone())),
+        (None, "segments") => Ok(Relation::Metadata(Metadata::Segments, body.source.clone())),
+        (None, "cursors") => Ok(Relation::Metadata(Metadata::Cursors, body.source.clone())),
+        _ => Err(Error::sql(format!("there is no table {name} here: a policy reads only messages, segments and cursors"))),
+    }
+}
+
+/// A query can hide a change, as `SELECT INTO` does.
+pub(super) fn reads_only(plan: &LogicalPlan) -> Result<()> {
+    let options = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
+    options.verify_plan(plan).map_err(|_| Error::sql("a query can only read"))
+}
+
+/// A fixed `SELECT`, with parts of it replaced.
+pub(super) fn template(text: &str, edit: impl FnOnce(&mut ast::Select)) -> Result<Box<ast::Query>> {
+    if let Some(Parsed { statement: Sql::Query(mut query), .. }) = dialect::parse(text, &|_| Ok(None))?.pop()
+        && let SetExpr::Select(select) = &mut *query.body
+    {
+        edit(select);
+        return Ok(query);
+    }
+    Err(Error::sql(format!("{text} is not a SELECT")))
+}
+
+fn deleted_offsets(delete: &ast::Delete) -> Result<Box<ast::Query>> {
+    let (FromTable::WithFromKeyword(from) | FromTable::WithoutKeyword(from)) = &delete.from;
+    let plain = delete.tables.is_empty() && delete.using.is_none() && delete.returning.is_none() && delete.order_by.is_empty();
+    match &from[..] {
+        [ast::TableWithJoins { relation: ast::TableFactor::Table { name, .. }, joins }]
+            if plain && delete.limit.is_none() && joins.is_empty() && is_named(name, MESSAGES) =>
+        {
+            template("SELECT offset", |select| (select.from, select.selection) = (from.clone(), delete.selection.clone()))
+        }
+        _ => Err(Error::sql("write a delete as DELETE FROM messages WHERE …")),
+    }
+}
+
+/// The rows to insert, under the names of the columns that they go to.
+fn inserted(plan: &LogicalPlan, columns: &[ast::ObjectName]) -> Result<LogicalPlan> {
+    let known = |column| ["key", "value", "body", "timestamp", "headers"].into_iter().find(|name| is_named(column, name));
+    let names = columns.iter().map(known).collect::<Option<Vec<_>>>().unwrap_or_default();
+    if names.len() != plan.schema().fields().len() || names.contains(&"value") == names.contains(&"body") {
+        return Err(Error::sql(INSERT_FORM));
+    }
+    let exprs = plan.schema().iter().zip(names).map(|(column, name)| match name {
+        "key" => select::key_of(Expr::from(column), column.1.data_type()).alias(name),
+        _ => select::typed(name, Expr::from(column)),
+    });
+    Ok(LogicalPlanBuilder::new(plan.clone()).project(exprs)?.build()?)
+}
+
+fn assert(plan: &LogicalPlan, condition: &ast::Expr, message: Option<&ast::Expr>) -> Result<()> {
+    match &beneath(plan, plan.schema().columns().into_iter().map(Expr::Column).collect())?.1[..] {
+        [Expr::Literal(ScalarValue::Boolean(Some(true)), _)] => Ok(()),
+        [Expr::Literal(..)] => Err(Error::invalid(match message {
+            Some(ast::Expr::Value(text)) => text.value.clone().into_string().unwrap_or_default(),
+            _ => format!("{condition} does not hold"),
+        })),
+        _ => Err(Error::sql("ASSERT takes a condition on settings and constants")),
+    }
+}

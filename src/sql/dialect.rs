@@ -1,0 +1,205 @@
+//! Turns text in lithify's dialect into DataFusion's statements, by rewriting tokens. The tokens
+//! keep their positions, so an error points into the text that the user wrote.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+
+use datafusion::sql::sqlparser::ast::{Expr, Statement, Visit, Visitor};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Span, Token, TokenWithSpan, Tokenizer};
+
+use crate::log::SettingValue;
+use crate::{Error, Result};
+
+const MAX_BYTES: usize = 1 << 20;
+/// Words and operators. Lists of constants do not count, as they add no depth.
+const MAX_TERMS: usize = 20_000;
+const MAX_DEPTH: usize = 500;
+
+/// The subscript that `->setting(name)` becomes when the setting is unset.
+pub(super) const NO_FIELD: &str = "\0";
+/// Starts the subscript that `->setting(name)` becomes: a name, or a path with dots.
+pub(super) const DOTTED: char = '\u{1}';
+
+/// One statement, with what its text mentions.
+#[derive(Clone, Debug)]
+pub(crate) struct Parsed {
+    pub statement: Statement,
+    pub line: u64,
+    /// The names passed to `setting`.
+    pub settings: BTreeSet<String>,
+    /// The identifiers and keywords, in lower case, apart from the names of fields.
+    pub words: BTreeSet<String>,
+}
+
+/// Gives a setting's value, or an error where no topic is at hand.
+pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Result<Option<SettingValue>>;
+
+pub(crate) fn parse(text: &str, lookup: Lookup<'_>) -> Result<Vec<Parsed>> {
+    if text.len() > MAX_BYTES {
+        return Err(Error::invalid("the SQL is longer than the limit of 1 MiB"));
+    }
+    let text = text.trim_start_matches('\u{feff}');
+    let mut tokens = Tokenizer::new(&GenericDialect, text).tokenize_with_location().map_err(Error::sql)?;
+    tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    let constant = |token: &Token| matches!(token, Token::Comma | Token::Number(..) | Token::SingleQuotedString(_));
+    if tokens.iter().filter(|token| !constant(&token.token)).count() > MAX_TERMS {
+        return Err(Error::invalid(format!("the SQL has more than {MAX_TERMS} words and operators")));
+    }
+    let statements = tokens.split(|token| token.token == Token::SemiColon);
+    statements.filter(|tokens| !tokens.is_empty()).map(|tokens| statement(tokens, lookup)).collect()
+}
+
+fn statement(tokens: &[TokenWithSpan], lookup: Lookup<'_>) -> Result<Parsed> {
+    let mut rewrite = Rewrite { lookup, out: Vec::new(), settings: BTreeSet::new(), words: BTreeSet::new() };
+    let plain: Vec<_> = tokens.iter().map(|token| token.token.clone()).collect();
+    let mut at = 0;
+    while at < tokens.len() {
+        let previous = at.checked_sub(1).map(|at| &plain[at]);
+        at += rewrite.step(previous, &plain[at..], tokens[at].span)?;
+    }
+    let Rewrite { out, settings, words, .. } = rewrite;
+    let mut parser = Parser::new(&GenericDialect).with_tokens_with_locations(out);
+    let line = tokens[0].span.start.line;
+    let parsed = parser.parse_statement().and_then(|statement| match parser.peek_token() {
+        TokenWithSpan { token: Token::EOF, .. } => Ok(statement),
+        other => parser.expected("the end of the statement", other),
+    });
+    let statement = parsed.map_err(|error| {
+        let cause = match error {
+            ParserError::ParserError(cause) if cause.contains("Line:") => cause,
+            ParserError::ParserError(cause) => format!("{cause}, in the statement that starts on line {line}"),
+            other => other.to_string(),
+        };
+        with_spelling(Error::sql(format!("syntax error: {cause}")), &words)
+    })?;
+    if statement.visit(&mut Depth(0)).is_break() {
+        return Err(Error::invalid(format!("line {line}: expressions nest more than {MAX_DEPTH} deep")));
+    }
+    Ok(Parsed { statement, line, settings, words })
+}
+
+/// Answers the widely copied `LAST_VALUE(..) OVER (..) .. GROUP BY key` with what it means to say.
+pub(crate) fn with_spelling(error: Error, words: &BTreeSet<String>) -> Error {
+    if !["last_value", "over", "group"].iter().all(|word| words.contains(*word)) {
+        return error;
+    }
+    Error::sql(format!(
+        "{error}\nA window (OVER) gives a row for each record, so it does not go with GROUP BY key, and it \
+         takes no comma before ORDER BY. For the latest value per key, write:\n  \
+         SELECT key, LAST_VALUE(body ORDER BY offset) AS body FROM messages GROUP BY key"
+    ))
+}
+
+struct Depth(usize);
+
+impl Visitor for Depth {
+    type Break = ();
+
+    fn pre_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
+        self.0 += 1;
+        if self.0 > MAX_DEPTH { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
+    fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
+        self.0 -= 1;
+        ControlFlow::Continue(())
+    }
+}
+
+struct Rewrite<'a> {
+    lookup: Lookup<'a>,
+    out: Vec<TokenWithSpan>,
+    settings: BTreeSet<String>,
+    words: BTreeSet<String>,
+}
+
+fn is_word(token: Option<&Token>, name: &str) -> bool {
+    matches!(token, Some(Token::Word(w)) if w.quote_style.is_none() && w.value.eq_ignore_ascii_case(name))
+}
+
+impl Rewrite<'_> {
+    /// Rewrites the construct at the start of `rest`, and returns how many tokens it took.
+    fn step(&mut self, previous: Option<&Token>, rest: &[Token], span: Span) -> Result<usize> {
+        let place = format!("line {}, column {}", span.start.line, span.start.column);
+        let word = |text: &str| Token::make_keyword(text);
+        let (taken, tokens) = match rest {
+            // A subscript binds tighter than any operator, which is what `->` needs.
+            [arrow @ (Token::Arrow | Token::LongArrow), name @ ..] => {
+                let (taken, name) = self.field(name).map_err(|error| error.at(place))?;
+                let mut tokens = vec![Token::LBracket, Token::SingleQuotedString(name), Token::RBracket];
+                if *arrow == Token::LongArrow {
+                    tokens.extend([Token::DoubleColon, word("TEXT")]);
+                }
+                (taken + 1, tokens)
+            }
+            [first, Token::LParen, ..] if is_word(Some(first), "setting") => {
+                (4, constant(self.setting(rest).map_err(|error| error.at(place))?))
+            }
+            [first, Token::LParen, name @ Token::SingleQuotedString(_), Token::RParen, ..]
+                if is_word(Some(first), "header") =>
+            {
+                self.words.insert("headers".into());
+                (3, vec![first.clone(), Token::LParen, word("headers"), Token::Comma, name.clone()])
+            }
+            [token @ Token::Word(name), following @ ..] => {
+                let lower = name.value.to_lowercase();
+                let column = name.quote_style.is_none()
+                    && match name.keyword {
+                        Keyword::OFFSET => !starts_offset_clause(previous, following.first()),
+                        Keyword::PARTITION => !is_word(following.first(), "by"),
+                        _ => false,
+                    };
+                let token = if column { Token::make_word(&lower, Some('"')) } else { token.clone() };
+                self.words.insert(lower);
+                (1, vec![token])
+            }
+            _ => (1, rest[..1].to_vec()),
+        };
+        self.out.extend(tokens.into_iter().map(|token| TokenWithSpan::new(token, span)));
+        Ok(taken)
+    }
+
+    fn field(&mut self, rest: &[Token]) -> Result<(usize, String)> {
+        match rest {
+            [first, Token::LParen, ..] if is_word(Some(first), "setting") => match self.setting(rest)? {
+                Some(SettingValue::Text(name)) => Ok((4, format!("{DOTTED}{name}"))),
+                Some(_) => Err(Error::sql("a setting that names a field must end in .field")),
+                None => Ok((4, NO_FIELD.into())),
+            },
+            [Token::Word(name), ..] => Ok((1, name.value.clone())),
+            [Token::SingleQuotedString(name) | Token::Number(name, _), ..] => Ok((1, name.clone())),
+            _ => Err(Error::sql("`->` needs a field's name after it")),
+        }
+    }
+
+    fn setting(&mut self, call: &[Token]) -> Result<Option<SettingValue>> {
+        let [_, _, Token::SingleQuotedString(name), Token::RParen, ..] = call else {
+            return Err(Error::sql("setting takes one name in single quotes: setting('retention.ms')"));
+        };
+        self.settings.insert(name.clone());
+        (self.lookup)(name)
+    }
+}
+
+fn starts_offset_clause(previous: Option<&Token>, next: Option<&Token>) -> bool {
+    matches!(next, Some(Token::Number(..)))
+        || matches!(next, Some(Token::LParen)) && matches!(previous, Some(Token::Number(..)))
+}
+
+/// A setting's value as tokens, never as text that would be parsed again.
+fn constant(value: Option<SettingValue>) -> Vec<Token> {
+    let number = |text: String| match text.strip_prefix('-') {
+        Some(digits) => vec![Token::LParen, Token::Minus, Token::Number(digits.into(), false), Token::RParen],
+        None => vec![Token::Number(text, false)],
+    };
+    match value {
+        Some(SettingValue::Integer(integer)) => number(integer.to_string()),
+        Some(SettingValue::Float(float)) => number(format!("{float:?}")),
+        Some(SettingValue::Boolean(flag)) => vec![Token::make_keyword(if flag { "TRUE" } else { "FALSE" })],
+        Some(SettingValue::Text(text)) => vec![Token::SingleQuotedString(text)],
+        None => vec![Token::make_keyword("NULL")],
+    }
+}

@@ -1,0 +1,152 @@
+//! DataFusion, set up for one instant and one memory limit.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use chrono::DateTime;
+use datafusion::arrow::array::RecordBatch;
+use datafusion::catalog::Session;
+use datafusion::execution::disk_manager::DiskManagerBuilder;
+use datafusion::execution::memory_pool::{FairSpillPool, MemoryConsumer};
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::{SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext};
+use datafusion::common::DFSchemaRef;
+use datafusion::logical_expr::{EmptyRelation, Expr, LogicalPlan, Projection};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::optimizer::{Analyzer, AnalyzerRule, Optimizer};
+use datafusion::physical_plan::{self, ExecutionPlan};
+use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use datafusion::prelude::SessionConfig;
+
+use super::exact::ExactArithmetic;
+use super::fold::{self, FoldPlanner};
+use super::spill::{Shelf, Spill};
+use super::top_one::TopOne;
+use super::typing::JsonTyping;
+use super::view::View;
+use super::{BATCH_ROWS, Source, functions};
+use crate::log::Store;
+use crate::{Error, Result};
+
+#[derive(Clone)]
+pub(crate) struct Engine {
+    state: Arc<SessionState>,
+    now: i64,
+}
+
+/// The records that a plan's tables stand for, by the names that they were planned under.
+#[derive(Clone, Default)]
+pub(crate) struct Sources(pub BTreeMap<String, Arc<Source>>);
+
+impl Sources {
+    pub fn one(name: &str, source: Arc<Source>) -> Self {
+        Self([(name.into(), source)].into())
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Arc<Source>> {
+        self.0.get(name).ok_or_else(|| Error::sql(format!("the table {name} cannot be read here")))
+    }
+
+    pub(super) fn bound(state: &dyn Session, name: &str) -> Result<Arc<Source>> {
+        state.config().get_extension::<Self>().unwrap_or_default().get(name).cloned()
+    }
+}
+
+impl Engine {
+    pub fn new(store: &Store, now: i64) -> Result<Self> {
+        let mut config = SessionConfig::new().with_target_partitions(store.threads()).with_batch_size(BATCH_ROWS);
+        let options = config.options_mut();
+        options.sql_parser.collect_spans = true;
+        // Constants such as 0.1 are exact.
+        options.sql_parser.parse_float_as_decimal = true;
+        // A scan already decodes only the fields that are read.
+        options.optimizer.enable_leaf_expression_pushdown = false;
+        options.optimizer.enable_round_robin_repartition = false;
+        // The rest of the limit is for the row groups that are being read and written.
+        let pool = (store.memory() / 4 * 3) as usize;
+        let execution = &mut options.execution;
+        execution.sort_spill_reservation_bytes = execution.sort_spill_reservation_bytes.min(pool / 16 / store.threads());
+        let runtime = RuntimeEnvBuilder::new()
+            .with_memory_pool(Arc::new(FairSpillPool::new(pool)))
+            .with_disk_manager_builder(DiskManagerBuilder::default().with_max_temp_directory_size(u64::MAX));
+        let mut rules: Vec<Arc<dyn AnalyzerRule + Send + Sync>> = vec![Arc::new(JsonTyping)];
+        rules.extend(Analyzer::new().rules);
+        rules.push(Arc::new(ExactArithmetic));
+        let mut builder = SessionStateBuilder::new()
+            .with_config(config)
+            .with_runtime_env(runtime.build_arc()?)
+            .with_default_features()
+            .with_analyzer_rules(rules);
+        builder.scalar_functions().get_or_insert_default().extend(functions::all());
+        let mut state = builder.build();
+        state.execution_props_mut().query_execution_start_time = DateTime::from_timestamp_millis(now);
+        Ok(Self { state: Arc::new(state), now })
+    }
+
+    pub(super) fn state(&self) -> &SessionState {
+        &self.state
+    }
+
+    pub fn now(&self) -> i64 {
+        self.now
+    }
+
+    /// A place for records that statements have computed, within the memory limit.
+    pub fn shelf(&self) -> Arc<Shelf> {
+        let consumer = MemoryConsumer::new("merged records").with_can_spill(true);
+        Arc::new(Shelf { memory: consumer.register(&self.state.runtime_env().memory_pool), file: Spill::default() })
+    }
+
+    pub fn optimize(&self, plan: &LogicalPlan) -> Result<LogicalPlan> {
+        Ok(self.state.optimize(plan)?)
+    }
+
+    /// Optimizes again a plan that has been optimized and then changed.
+    pub(super) fn simplify(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        Ok(self.state.optimizer().optimize(plan, &*self.state, |_, _| {})?)
+    }
+
+    /// Optimizes a plan that runs on one partition, where an offset identifies a record.
+    pub fn optimize_for_a_partition(&self, plan: &LogicalPlan) -> Result<LogicalPlan> {
+        let rule = Optimizer::with_rules(vec![Arc::new(TopOne)]);
+        self.simplify(rule.optimize(self.optimize(plan)?, &*self.state, |_, _| {})?)
+    }
+
+    /// The plan with each aggregate that can be a fold made one. Nothing optimizes it further.
+    pub fn with_folds(plan: LogicalPlan) -> Result<LogicalPlan> {
+        Ok(fold::rewrite(plan)?)
+    }
+
+    /// The operators for an optimized plan. If `ordered`, scans give their records in order.
+    pub async fn operators(&self, plan: &LogicalPlan, sources: &Sources, ordered: bool) -> Result<Arc<dyn ExecutionPlan>> {
+        let mut state = (*self.state).clone();
+        state.config_mut().set_extension(Arc::new(sources.clone()));
+        let records: u64 = sources.0.values().flat_map(|source| &source.views).map(View::records).sum();
+        if ordered || records <= BATCH_ROWS as u64 {
+            state.config_mut().options_mut().execution.target_partitions = 1;
+        }
+        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(FoldPlanner)]);
+        Ok(planner.create_physical_plan(plan, &state).await?)
+    }
+
+    /// An expression over rows of `schema`, typed as it would be in a statement.
+    pub fn compile(&self, expr: Expr, schema: DFSchemaRef) -> Result<Arc<dyn PhysicalExpr>> {
+        let input = LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: true, schema: schema.clone() });
+        let plan = LogicalPlan::Projection(Projection::try_new(vec![expr], Arc::new(input))?);
+        let typed = self.state.analyzer().execute_and_check(plan, self.state.config_options(), |_, _| {})?;
+        Ok(self.state.create_physical_expr(typed.expressions().swap_remove(0), &schema)?)
+    }
+
+    pub(super) fn task(&self) -> Arc<TaskContext> {
+        self.state.task_ctx()
+    }
+
+    /// Starts an optimized plan. Its rows come in any order, over streams to be read side by side.
+    pub async fn streams(&self, plan: &LogicalPlan, sources: &Sources) -> Result<Vec<SendableRecordBatchStream>> {
+        Ok(physical_plan::execute_stream_partitioned(self.operators(plan, sources, false).await?, self.task())?)
+    }
+
+    pub async fn collect(&self, plan: &LogicalPlan, sources: &Sources) -> Result<Vec<RecordBatch>> {
+        Ok(physical_plan::collect(self.operators(plan, sources, false).await?, self.task()).await?)
+    }
+}

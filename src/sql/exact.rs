@@ -1,0 +1,112 @@
+//! Makes arithmetic exact or an error. DataFusion lets integers wrap around, and a wrapped sum
+//! written back in place of its terms would be data lost.
+//!
+//! An aggregate is widened so that it cannot overflow, and a projection above it narrows the
+//! result, where the group is known and can be named. `min` and `max` of JSON use the same device
+//! to go by value.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::tree_node::Transformed;
+use datafusion::common::{Column, DFSchema};
+use datafusion::config::ConfigOptions;
+use datafusion::error::Result as DfResult;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, Operator, Projection, Window, cast, lit};
+use datafusion::optimizer::AnalyzerRule;
+
+use super::fields::JSON_NUMBER;
+use super::functions::internal;
+use super::typing::rewrite_expressions;
+use super::JSON;
+
+#[derive(Debug)]
+pub(super) struct ExactArithmetic;
+
+impl AnalyzerRule for ExactArithmetic {
+    fn name(&self) -> &str {
+        "exact_arithmetic"
+    }
+
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> DfResult<LogicalPlan> {
+        let rewritten = plan.transform_up_with_subqueries(|node| {
+            let schema = merge_schema(&node.inputs());
+            let node = rewrite_expressions(node, &schema, checked)?.data;
+            Ok(Transformed::yes(widened(&node, &schema)?.unwrap_or(node)))
+        });
+        Ok(rewritten?.data)
+    }
+}
+
+fn checked(expr: Expr, schema: &DFSchema) -> DfResult<Expr> {
+    let Expr::BinaryExpr(binary) = &expr else { return Ok(expr) };
+    let function = match binary.op {
+        Operator::Plus => &internal::ADD,
+        Operator::Minus => &internal::SUBTRACT,
+        Operator::Multiply => &internal::MULTIPLY,
+        _ => return Ok(expr),
+    };
+    let types = [&binary.left, &binary.right].map(|side| side.get_type(schema).ok());
+    let integers = types[0] == types[1] && types[0].as_ref().is_some_and(DataType::is_integer);
+    Ok(if integers { function.call(vec![(*binary.left).clone(), (*binary.right).clone()]) } else { expr })
+}
+
+fn widened(node: &LogicalPlan, input: &DFSchema) -> DfResult<Option<LogicalPlan>> {
+    let (mut calls, groups) = match node {
+        LogicalPlan::Aggregate(aggregate) => (aggregate.aggr_expr.clone(), &aggregate.group_expr[..]),
+        LogicalPlan::Window(window) => (window.window_expr.clone(), &[][..]),
+        _ => return Ok(None),
+    };
+    let columns = node.schema().columns();
+    let mut results: Vec<_> = columns.iter().cloned().map(Expr::Column).collect();
+    let first_call = columns.len() - calls.len();
+    let mut changed = false;
+    for (index, call) in calls.iter_mut().enumerate() {
+        let mut wide = call.clone().unalias_nested().data;
+        let (name, arguments, groups) = match &mut wide {
+            Expr::AggregateFunction(call) => {
+                let plain = groups.iter().take_while(|group| !matches!(group, Expr::GroupingSet(_)));
+                (call.func.name().to_owned(), &mut call.params.args, columns[..plain.count()].to_vec())
+            }
+            Expr::WindowFunction(call) => {
+                let groups = call.params.partition_by.iter().filter_map(|group| group.try_as_col().cloned());
+                (call.fun.name().to_owned(), &mut call.params.args, groups.collect())
+            }
+            _ => continue,
+        };
+        let [argument] = &mut arguments[..] else { continue };
+        let column = &columns[first_call + index];
+        let wide_name = format!("wide {}", column.name);
+        let result = Expr::Column(Column::from_name(&wide_name));
+        let declared = node.schema().field(first_call + index).data_type();
+        let narrowed = |declared: &DataType, within_64_bits: bool| {
+            let groups = groups.iter().flat_map(|group| [lit(group.name.clone()), Expr::Column(group.clone())]);
+            internal::narrow_sum(result.clone(), declared, within_64_bits, groups)
+        };
+        let (wider, narrow) = match (name.as_str(), argument.get_type(input).unwrap_or(DataType::Null)) {
+            ("sum", from) if from.is_integer() => {
+                (cast(argument.clone(), DataType::Decimal128(38, 0)), narrowed(declared, false))
+            }
+            ("sum", from @ DataType::Decimal128(19.., scale)) => {
+                (cast(argument.clone(), DataType::Decimal256(76, scale)), narrowed(declared, from == JSON_NUMBER))
+            }
+            ("min" | "max", JSON) => {
+                (internal::JSON_ORDER.call(vec![argument.clone()]), internal::JSON_OF_ORDER.call(vec![result]))
+            }
+            _ => continue,
+        };
+        *argument = wider;
+        *call = wide.alias(wide_name);
+        results[first_call + index] = narrow.alias_qualified(column.relation.clone(), &column.name);
+        changed = true;
+    }
+    let wide = match node {
+        LogicalPlan::Aggregate(aggregate) if changed => {
+            LogicalPlan::Aggregate(Aggregate::try_new(aggregate.input.clone(), groups.to_vec(), calls)?)
+        }
+        LogicalPlan::Window(window) if changed => LogicalPlan::Window(Window::try_new(calls, window.input.clone())?),
+        _ => return Ok(None),
+    };
+    Ok(Some(LogicalPlan::Projection(Projection::try_new(results, Arc::new(wide))?)))
+}

@@ -1,0 +1,200 @@
+//! Aggregates as a few words each. `min`, `max`, `first_value` and `last_value` are all one thing:
+//! the greatest tuple of words, under an encoding that puts the wanted row last.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, RecordBatch};
+use datafusion::arrow::buffer::NullBuffer;
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type};
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::expr::NullTreatment;
+use datafusion::logical_expr::{Expr, ExprSchemable};
+
+use crate::Result;
+
+const SIGN: u64 = 1 << 63;
+
+/// The numbers are columns of the operator's input.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Lane {
+    /// Gives the term `result` of the row whose terms are greatest.
+    Pick { terms: Vec<Term>, result: usize },
+    /// Words: how many values there were, then the low and the high half of their sum.
+    Sum(usize),
+    /// Words: how many values there were, then their sum.
+    FloatSum(usize),
+    Count(usize),
+}
+
+/// One word, after one more that says whether it is NULL, if it can be.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Term {
+    column: usize,
+    least_wins: bool,
+    null_wins: Option<bool>,
+}
+
+impl Term {
+    fn words(&self) -> usize {
+        1 + usize::from(self.null_wins.is_some())
+    }
+
+    fn flip(&self) -> u64 {
+        if self.least_wins { !SIGN } else { SIGN }
+    }
+}
+
+/// Swaps a float's bits for a signed integer in the same order, and back.
+fn float_order(bits: i64) -> i64 {
+    bits ^ ((bits >> 63) as u64 >> 1) as i64
+}
+
+impl Lane {
+    /// The lane for an aggregate, if there is one. What it reads is added to `inputs`.
+    pub fn of(call: &Expr, groups: &[Expr], schema: &DFSchema, inputs: &mut Vec<Expr>) -> Option<Self> {
+        let Expr::AggregateFunction(call) = call.clone().unalias_nested().data else { return None };
+        let params = &call.params;
+        let ([argument], false, None) = (&params.args[..], params.distinct, &params.filter) else { return None };
+        let mut column = |expr: &Expr| {
+            inputs.iter().position(|input| input == expr).unwrap_or_else(|| {
+                inputs.push(expr.clone());
+                inputs.len() - 1
+            })
+        };
+        let mut term = |expr: &Expr, least_wins, null_wins| {
+            let data_type = expr.get_type(schema).ok()?;
+            let fits = data_type.is_signed_integer() || matches!(data_type, DataType::Timestamp(..) | DataType::Float64 | DataType::Boolean);
+            let null_wins = expr.nullable(schema).ok()?.then_some(null_wins);
+            fits.then(|| Term { column: column(expr), least_wins, null_wins })
+        };
+        match call.func.name() {
+            name @ ("min" | "max") => Some(Self::Pick { terms: vec![term(argument, name == "min", false)?], result: 0 }),
+            name @ ("first_value" | "last_value") if params.null_treatment != Some(NullTreatment::IgnoreNulls) => {
+                let first = name == "first_value";
+                let order: Vec<_> = params.order_by.iter().filter(|sort| !groups.contains(&sort.expr)).collect();
+                let terms = order.iter().map(|sort| term(&sort.expr, sort.asc == first, sort.nulls_first == first));
+                let mut terms = terms.collect::<Option<Vec<_>>>()?;
+                let result = order.iter().position(|sort| sort.expr == *argument).unwrap_or(terms.len());
+                if result == terms.len() {
+                    terms.push(term(argument, false, false)?);
+                }
+                Some(Self::Pick { terms, result })
+            }
+            "sum" => match (argument, argument.get_type(schema).ok()?) {
+                (Expr::Cast(cast), DataType::Decimal128(38, 0)) if cast.expr.get_type(schema).ok()? == DataType::Int64 => {
+                    Some(Self::Sum(column(&cast.expr)))
+                }
+                (_, DataType::Decimal128(..)) => Some(Self::Sum(column(argument))),
+                (_, DataType::Float64) => Some(Self::FloatSum(column(argument))),
+                _ => None,
+            },
+            "count" => Some(Self::Count(column(argument))),
+            _ => None,
+        }
+    }
+
+    pub fn words(&self) -> usize {
+        match self {
+            Self::Pick { terms, .. } => terms.iter().map(Term::words).sum(),
+            Self::Sum(_) => 3,
+            Self::FloatSum(_) => 2,
+            Self::Count(_) => 1,
+        }
+    }
+
+    /// Writes the lane's words for each row of a batch, at the start of each of `rows`.
+    pub fn encode<'a>(&self, batch: &RecordBatch, rows: impl Iterator<Item = &'a mut [u64]>) -> Result<()> {
+        let mut rows: Vec<_> = rows.collect();
+        let mut word = 0;
+        let mut put = |array: &dyn Array, of_null: u64, values: &mut dyn FnMut(&mut [&mut [u64]], usize)| {
+            values(&mut rows, word);
+            for null in array.logical_nulls().iter().flat_map(|nulls| (!nulls.inner()).set_indices().collect::<Vec<_>>()) {
+                rows[null][word] = of_null;
+            }
+            word += 1;
+        };
+        fn each<T>(values: impl IntoIterator<Item = T> + Clone, word: impl Fn(T) -> u64) -> impl FnMut(&mut [&mut [u64]], usize) {
+            move |rows, at| rows.iter_mut().zip(values.clone()).for_each(|(row, value)| row[at] = word(value))
+        }
+        let constant = |value: u64| each(std::iter::repeat(value), |value| value);
+        match *self {
+            Self::Pick { ref terms, .. } => {
+                for term in terms {
+                    let (array, flip) = (batch.column(term.column), term.flip());
+                    if let Some(null_wins) = term.null_wins {
+                        put(array, null_wins.into(), &mut constant((!null_wins).into()));
+                    }
+                    match array.as_primitive_opt::<Float64Type>() {
+                        Some(floats) => put(array, 0, &mut each(floats.values(), |v| float_order(v.to_bits() as i64) as u64 ^ flip)),
+                        None => {
+                            let integers = cast(array, &DataType::Int64)?;
+                            put(array, 0, &mut each(integers.as_primitive::<Int64Type>().values(), |&v| v as u64 ^ flip));
+                        }
+                    }
+                }
+            }
+            Self::Sum(column) | Self::FloatSum(column) | Self::Count(column) => {
+                let array = batch.column(column);
+                put(array, 0, &mut constant(1));
+                if matches!(self, Self::FloatSum(_)) {
+                    put(array, 0, &mut each(array.as_primitive::<Float64Type>().values(), |v| v.to_bits()));
+                } else if let (Self::Sum(_), Some(integers)) = (self, array.as_primitive_opt::<Int64Type>()) {
+                    put(array, 0, &mut each(integers.values(), |&v| v as u64));
+                    put(array, 0, &mut each(integers.values(), |&v| (v >> 63) as u64));
+                } else if matches!(self, Self::Sum(_)) {
+                    let decimals = array.as_primitive::<Decimal128Type>().values();
+                    put(array, 0, &mut each(decimals, |&v| v as u64));
+                    put(array, 0, &mut each(decimals, |&v| (v >> 64) as u64));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Folds the lane's words of one row, or of another state, into a state.
+    #[inline(always)]
+    pub fn fold(&self, state: &mut [u64], row: &[u64]) {
+        match (self, state, row) {
+            (Self::Pick { .. }, [state], [row]) => *state = (*state).max(*row),
+            (Self::Pick { .. }, [a, b], &[c, d]) => (*a, *b) = (*a, *b).max((c, d)),
+            (Self::Pick { .. }, state, row) if *row > *state => state.copy_from_slice(row),
+            // No 64-bit values or decimals of up to 18 digits can overflow this, and others do not come here.
+            (Self::Sum(_), [count, low, high], &[more, other_low, other_high]) => {
+                let (sum, carry) = low.overflowing_add(other_low);
+                (*count, *low, *high) = (*count + more, sum, high.wrapping_add(other_high).wrapping_add(carry.into()));
+            }
+            (Self::FloatSum(_), [count, sum], &[more, other]) => {
+                (*count, *sum) = (*count + more, (f64::from_bits(*sum) + f64::from_bits(other)).to_bits());
+            }
+            (Self::Count(_), [count], [more]) => *count += more,
+            _ => {}
+        }
+    }
+
+    /// The results, from states that each start with this lane's words.
+    pub fn finish<'a>(&self, states: impl Iterator<Item = &'a [u64]> + Clone, data_type: &DataType) -> Result<ArrayRef> {
+        let word = |at: usize| states.clone().map(move |state| state[at]);
+        let unless = |at: usize, null: u64| Some(word(at).map(|word| word != null).collect::<NullBuffer>());
+        Ok(match self {
+            Self::Pick { terms, result } => {
+                let term = &terms[*result];
+                let at: usize = terms[..*result].iter().map(Term::words).sum();
+                let nulls = term.null_wins.and_then(|null_wins| unless(at, null_wins.into()));
+                let values = word(at + term.words() - 1).map(|word| (word ^ term.flip()) as i64);
+                match data_type {
+                    DataType::Float64 => {
+                        Arc::new(Float64Array::new(values.map(|v| f64::from_bits(float_order(v) as u64)).collect(), nulls))
+                    }
+                    _ => cast(&Int64Array::new(values.collect(), nulls), data_type)?,
+                }
+            }
+            Self::Sum(_) => {
+                let sums = word(1).zip(word(2)).map(|(low, high)| (u128::from(high) << 64 | u128::from(low)) as i128);
+                Arc::new(Decimal128Array::new(sums.collect(), unless(0, 0)).with_data_type(data_type.clone()))
+            }
+            Self::FloatSum(_) => Arc::new(Float64Array::new(word(1).map(f64::from_bits).collect(), unless(0, 0))),
+            Self::Count(_) => Arc::new(Int64Array::from_iter_values(word(0).map(|count| count as i64))),
+        })
+    }
+}

@@ -1,0 +1,150 @@
+//! One shard's groups, in an arena of words with an open-addressing index.
+//!
+//! An entry is a header (the key's hash above its length), the lanes' words, and the key, padded
+//! with zeros. Two entries are one group only if their whole keys are equal.
+
+use std::hint::black_box;
+use std::ops::Range;
+
+use super::lanes::Lane;
+
+/// The length of a NULL key.
+const NULL: u32 = u32::MAX;
+
+pub(super) struct Layout {
+    /// Each lane, with its words' place in an entry.
+    pub lanes: Vec<(Lane, Range<usize>)>,
+    /// Where an entry's key starts.
+    pub key_at: usize,
+}
+
+impl Layout {
+    pub fn new(lanes: &[Lane]) -> Self {
+        let mut key_at = 1;
+        let place = |lane: &Lane| {
+            key_at += lane.words();
+            (lane.clone(), key_at - lane.words()..key_at)
+        };
+        Self { lanes: lanes.iter().map(place).collect(), key_at }
+    }
+
+    /// Appends an entry.
+    #[inline(always)]
+    pub fn push(&self, entries: &mut Vec<u64>, hash: u32, lanes: &[u64], key: Option<&[u8]>) {
+        let length = key.map_or(NULL, |key| key.len() as u32);
+        entries.push(u64::from(hash) << 32 | u64::from(length));
+        entries.extend(lanes.iter().copied());
+        let key = key.unwrap_or_default();
+        let (words, rest) = key.as_chunks::<8>();
+        entries.extend(words.iter().map(|word| u64::from_le_bytes(*word).to_le()));
+        if !rest.is_empty() {
+            let last = match key.last_chunk::<8>() {
+                Some(tail) => u64::from_le_bytes(*tail) >> (64 - 8 * rest.len()),
+                None => rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+            };
+            entries.push(last.to_le());
+        }
+    }
+
+    #[inline(always)]
+    fn words(&self, header: u64) -> usize {
+        self.key_at + if header as u32 == NULL { 0 } else { (header as u32 as usize).div_ceil(8) }
+    }
+
+    #[inline(always)]
+    pub fn entries<'a>(&'a self, mut words: &'a [u64]) -> impl Iterator<Item = &'a [u64]> {
+        std::iter::from_fn(move || words.split_off(..self.words(*words.first()?)))
+    }
+
+    pub fn key<'a>(&self, entry: &'a [u64]) -> Option<&'a [u8]> {
+        let length = entry[0] as u32;
+        (length != NULL).then(|| &bytemuck::cast_slice(&entry[self.key_at..])[..length as usize])
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Table {
+    /// Zero, or a key's hash above one more than the place of its entry. At most two thirds are in use.
+    slots: Vec<u64>,
+    pub entries: Vec<u64>,
+    groups: usize,
+}
+
+impl Table {
+    pub fn bytes(&self) -> usize {
+        8 * (self.slots.len() + self.entries.capacity())
+    }
+
+    /// Makes room for entries that may all be new, if `allow` grants the bytes that this takes.
+    pub fn reserve(&mut self, rows: usize, words: usize, allow: impl FnOnce(usize) -> bool) -> bool {
+        let slots = ((self.groups + rows) * 3 / 2 + 1).next_power_of_two().max(self.slots.len());
+        let needed = self.entries.len() + words;
+        let capacity = if needed > self.entries.capacity() { needed + needed / 4 } else { self.entries.capacity() };
+        let more = 8 * (slots + capacity) - self.bytes();
+        if needed >= u32::MAX as usize || more > 0 && !allow(more) {
+            return false;
+        }
+        self.entries.reserve_exact(capacity - self.entries.len());
+        if slots > self.slots.len() {
+            for slot in std::mem::replace(&mut self.slots, vec![0; slots]).into_iter().filter(|&slot| slot != 0) {
+                let mut at = (slot >> 32) as usize & (slots - 1);
+                while self.slots[at] != 0 {
+                    at = (at + 1) & (slots - 1);
+                }
+                self.slots[at] = slot;
+            }
+        }
+        true
+    }
+
+    /// Folds in entries for which there is room.
+    pub fn absorb(&mut self, layout: &Layout, words: &[u64]) {
+        const AT_ONCE: usize = 64;
+        let mut rows = layout.entries(words);
+        let mut some = Vec::with_capacity(AT_ONCE);
+        loop {
+            some.clear();
+            some.extend(rows.by_ref().take(AT_ONCE));
+            if some.is_empty() {
+                return;
+            }
+            self.warm(&some);
+            some.iter().for_each(|row| self.insert(layout, row));
+        }
+    }
+
+    /// Loads the slots and entries that the rows will most likely need. These loads wait for no
+    /// branch, so the processor has many under way at once.
+    #[inline(always)]
+    fn warm(&self, rows: &[&[u64]]) {
+        let slot = |row: &[u64]| self.slots[(row[0] >> 32) as usize & (self.slots.len() - 1)];
+        black_box(rows.iter().fold(0, |all, row| all ^ slot(row)));
+        let word = |at: usize| self.entries.get(at).copied().unwrap_or(0);
+        black_box(rows.iter().fold(0, |all, row| {
+            let at = (slot(row) as u32).saturating_sub(1) as usize;
+            all ^ word(at) ^ word(at + row.len() - 1)
+        }));
+    }
+
+    #[inline(always)]
+    fn insert(&mut self, layout: &Layout, row: &[u64]) {
+        let (hash, mask) = (row[0] >> 32, self.slots.len() - 1);
+        let mut at = hash as usize & mask;
+        while self.slots[at] != 0 {
+            let place = self.slots[at] as u32 as usize - 1;
+            if self.slots[at] >> 32 == hash && self.entries[place] == row[0] {
+                let entry = &mut self.entries[place..place + row.len()];
+                if entry[layout.key_at..].iter().zip(&row[layout.key_at..]).all(|(a, b)| a == b) {
+                    for (lane, words) in &layout.lanes {
+                        lane.fold(&mut entry[words.clone()], &row[words.clone()]);
+                    }
+                    return;
+                }
+            }
+            at = (at + 1) & mask;
+        }
+        self.slots[at] = hash << 32 | (self.entries.len() as u64 + 1);
+        self.entries.extend_from_slice(row);
+        self.groups += 1;
+    }
+}

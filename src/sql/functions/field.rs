@@ -1,0 +1,62 @@
+//! `body->a->b`, after planning: it takes the child that the scan decoded for it.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, AsArray};
+use datafusion::arrow::compute::{is_null, nullif};
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::exec_datafusion_err;
+use datafusion::error::Result as DfResult;
+use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature};
+
+use crate::sql::body::Read;
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct BodyField {
+    pub source: String,
+    pub read: Read,
+    /// Tells reads apart wherever a plan is printed or its expressions are named.
+    name: String,
+}
+
+impl BodyField {
+    pub fn call(source: &str, read: Read, body: Expr) -> Expr {
+        let name = format!("field[{}]", read.describe());
+        Arc::new(ScalarUDF::new_from_impl(Self { source: source.into(), read, name })).call(vec![body])
+    }
+
+    /// The field and the `body` that it is taken from, if that is what the expression does.
+    pub fn of(expr: &Expr) -> Option<(&Self, &Expr)> {
+        let Expr::ScalarFunction(call) = expr else { return None };
+        Some((call.func.inner().downcast_ref()?, call.args.first()?))
+    }
+}
+
+impl ScalarUDFImpl for BodyField {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn schema_name(&self, args: &[Expr]) -> DfResult<String> {
+        let body = args.iter().map(|body| body.schema_name().to_string());
+        Ok(body.chain(self.read.path.iter().cloned()).collect::<Vec<_>>().join("->"))
+    }
+
+    fn signature(&self) -> &Signature {
+        &super::ANY
+    }
+
+    fn return_type(&self, _: &[DataType]) -> DfResult<DataType> {
+        Ok(self.read.data_type.clone())
+    }
+
+    fn invoke_with_args(&self, args: ScalarFunctionArgs) -> DfResult<ColumnarValue> {
+        let missing = || exec_datafusion_err!("this body has lost its field {}", self.read.describe());
+        let body = args.args.first().ok_or_else(missing)?.to_array(args.number_rows)?;
+        let field = body.as_struct_opt().and_then(|body| body.column_by_name(&self.read.label())).ok_or_else(missing)?;
+        Ok(ColumnarValue::Array(match body.null_count() {
+            0 => field.clone(),
+            _ => nullif(field, &is_null(&body)?)?,
+        }))
+    }
+}

@@ -1,0 +1,214 @@
+//! The dialect's functions. `docs/policies.md` describes those that users call.
+
+mod documents;
+mod field;
+pub(crate) mod internal;
+mod records;
+
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, LazyLock};
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, BinaryViewBuilder, LargeStringArray, NullBufferBuilder};
+use datafusion::arrow::buffer::OffsetBuffer;
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::{ScalarValue, plan_err};
+use datafusion::error::Result as DfResult;
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, TypeSignature, Volatility,
+};
+
+pub(crate) use self::documents::{JSON_GET, TO_JSON};
+pub(crate) use self::field::BodyField;
+pub(crate) use self::records::{last_header, of_the_clock, without_header};
+use super::schema::parse_type;
+use super::{JSON, body, json};
+use crate::{Error, Result};
+
+/// Every function that a user can call, apart from those that need the clock.
+pub(crate) fn all() -> impl Iterator<Item = Arc<ScalarUDF>> {
+    documents::ALL.into_iter().chain(records::ALL).map(|function| function.udf())
+}
+
+/// Whether the function is one of these, which all know JSON from text.
+pub(super) fn is_own(function: &ScalarUDF) -> bool {
+    function.inner().downcast_ref::<Function>().is_some() || function.inner().downcast_ref::<BodyField>().is_some()
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Returns {
+    Type(DataType),
+    /// The type of the first argument.
+    First,
+    /// The type of the first argument that is not JSON, if there is one.
+    Typed,
+    /// The type that the last argument spells.
+    Spelled,
+}
+
+/// A function from whole arrays to an array of the type that it is given.
+#[derive(Clone, Debug)]
+pub(crate) struct Function {
+    name: &'static str,
+    /// Its parameters as the manual gives them. A last `…` repeats the one before.
+    parameters: &'static [&'static str],
+    returns: Returns,
+    /// A further argument, which the text does not show.
+    bound: Option<i64>,
+    run: fn(&[ArrayRef], &DataType) -> Result<ArrayRef>,
+}
+
+impl Function {
+    const fn new(
+        name: &'static str,
+        parameters: &'static [&'static str],
+        returns: Returns,
+        run: fn(&[ArrayRef], &DataType) -> Result<ArrayRef>,
+    ) -> Self {
+        Self { name, parameters, returns, bound: None, run }
+    }
+
+    fn udf(&self) -> Arc<ScalarUDF> {
+        Arc::new(ScalarUDF::new_from_impl(self.clone()))
+    }
+
+    pub fn call(&self, arguments: Vec<Expr>) -> Expr {
+        self.udf().call(arguments)
+    }
+
+    fn returning(&self, data_type: &DataType) -> Self {
+        Self { returns: Returns::Type(data_type.clone()), ..self.clone() }
+    }
+}
+
+impl PartialEq for Function {
+    fn eq(&self, other: &Self) -> bool {
+        (self.name, &self.returns, self.bound) == (other.name, &other.returns, other.bound)
+    }
+}
+
+impl Eq for Function {}
+
+impl Hash for Function {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.name, &self.returns, self.bound).hash(state);
+    }
+}
+
+static ANY: LazyLock<Signature> = LazyLock::new(|| {
+    Signature::one_of(vec![TypeSignature::Nullary, TypeSignature::VariadicAny], Volatility::Immutable)
+});
+
+impl ScalarUDFImpl for Function {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &ANY
+    }
+
+    fn return_type(&self, _: &[DataType]) -> DfResult<DataType> {
+        plan_err!("the type of {} follows from its fields", self.name)
+    }
+
+    fn return_field_from_args(&self, args: ReturnFieldArgs<'_>) -> DfResult<FieldRef> {
+        let given = args.arg_fields.len();
+        let repeats = self.parameters.last() == Some(&"…");
+        if given + usize::from(repeats) < self.parameters.len() || !repeats && given > self.parameters.len() {
+            return plan_err!("wrong number of arguments: call {}({})", self.name, self.parameters.join(", "));
+        }
+        let mut types = args.arg_fields.iter().map(|field| field.data_type().clone());
+        let data_type = match &self.returns {
+            Returns::Type(data_type) => data_type.clone(),
+            Returns::First => types.next().unwrap_or(DataType::Null),
+            Returns::Typed => types.find(|t| *t != JSON && !t.is_null()).unwrap_or(JSON),
+            Returns::Spelled => match args.scalar_arguments.last().and_then(|last| (*last)?.try_as_str()?) {
+                Some(text) => parse_type(text)?,
+                None => return plan_err!("{} needs a type in single quotes", self.name),
+            },
+        };
+        Ok(Arc::new(Field::new(self.name, data_type, true)))
+    }
+
+    fn invoke_with_args(&self, args: ScalarFunctionArgs) -> DfResult<ColumnarValue> {
+        let mut values = args.args;
+        values.extend(self.bound.map(|bound| ColumnarValue::Scalar(bound.into())));
+        let constant = values.iter().all(|value| matches!(value, ColumnarValue::Scalar(_)));
+        let result = (self.run)(&ColumnarValue::values_to_arrays(&values)?, args.return_field.data_type())?;
+        Ok(match constant {
+            true => ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?),
+            false => ColumnarValue::Array(result),
+        })
+    }
+}
+
+/// The bytes of text, JSON, a key, a value or a `body`.
+pub(crate) fn bytes_of(array: &dyn Array) -> Result<BinaryViewArray> {
+    if let Some(bytes) = body::bytes(array) {
+        return Ok(bytes);
+    }
+    let text = if array.data_type().is_binary() { None } else { Some(cast(array, &DataType::Utf8View)?) };
+    Ok(cast(text.as_deref().unwrap_or(array), &DataType::BinaryView)?.as_binary_view().clone())
+}
+
+/// Anything as a record's key or value.
+pub(crate) fn encoded(array: &dyn Array) -> Result<BinaryViewArray> {
+    let structured = array.data_type().is_nested() && body::source(array.data_type()).is_none();
+    if structured { json_of(array) } else { bytes_of(array) }
+}
+
+/// Each value as JSON text, whatever its type. NULL stays NULL.
+pub(crate) fn json_of(array: &dyn Array) -> Result<BinaryViewArray> {
+    if *array.data_type() == JSON {
+        return bytes_of(array);
+    }
+    let nulls = array.logical_nulls();
+    build_bytes(array.len(), |row, out| {
+        json::write_value(array, row, out)?;
+        Ok(nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)))
+    })
+}
+
+/// A column whose rows `write` appends to an empty buffer. Where it gives false, the row is NULL.
+pub(crate) fn build_bytes(rows: usize, mut write: impl FnMut(usize, &mut Vec<u8>) -> Result<bool>) -> Result<BinaryViewArray> {
+    let mut builder = BinaryViewBuilder::with_capacity(rows);
+    let mut out = Vec::new();
+    for row in 0..rows {
+        out.clear();
+        let valid = write(row, &mut out)?;
+        builder.append_option(valid.then_some(&out));
+    }
+    Ok(builder.finish())
+}
+
+/// A JSON column of the canonical forms of valid texts.
+fn build_json<'a>(texts: impl Iterator<Item = Result<Option<&'a [u8]>>>) -> Result<ArrayRef> {
+    let (mut ends, mut out, mut nulls) = (vec![0], Vec::new(), NullBufferBuilder::new(0));
+    for text in texts {
+        let text = text?.map(json::trim).filter(|&text| text != b"null");
+        nulls.append(text.is_some());
+        json::canonical(text.unwrap_or_default(), &mut out);
+        ends.push(out.len() as i64);
+    }
+    Ok(Arc::new(LargeStringArray::try_new(OffsetBuffer::new(ends.into()), out.into(), nulls.finish())?))
+}
+
+fn at(array: &BinaryViewArray, row: usize) -> Option<&[u8]> {
+    array.is_valid(row).then(|| array.value(row))
+}
+
+/// Enough of some bytes to recognise them in a message, with nothing that a terminal would obey.
+pub(crate) fn excerpt(bytes: &[u8]) -> String {
+    const LENGTH: usize = 80;
+    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(LENGTH)]);
+    let visible = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(visible).chain((bytes.len() > LENGTH).then(|| "…".into())).collect()
+}
+
+fn not_an_object(function: &str, text: &[u8]) -> Error {
+    Error::sql(format!(
+        "{function} needs a JSON object and was given {}; pass it document(body), which sets such records aside",
+        excerpt(text)
+    ))
+}

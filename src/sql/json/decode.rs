@@ -1,0 +1,259 @@
+//! Builds an Arrow column of a given type from JSON values.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use chrono::Utc;
+use datafusion::arrow::array::{
+    Array, ArrayRef, BinaryBuilder, BinaryViewBuilder, BooleanArray, Decimal128Array, Float64Array,
+    Int64Array, LargeStringArray, ListArray, NullBufferBuilder, StructArray,
+};
+use datafusion::arrow::buffer::OffsetBuffer;
+use datafusion::arrow::compute::kernels::cast_utils::{Parser, string_to_datetime};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::{DataType, Date32Type, Time64MicrosecondType, TimeUnit};
+
+use super::number::scaled;
+use super::{canonical, elements, members, unquote};
+use crate::{Error, Result};
+
+/// How closely a value has to match a type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Fit {
+    /// As a schema demands: 5 is no text, and "5" is no number.
+    Exact,
+    /// As `Exact`, and only members of type JSON may be missing.
+    Complete,
+    /// As a cast: anything is text, and a string can hold a number or a boolean.
+    Loose,
+}
+
+pub(crate) struct Sink {
+    data_type: DataType,
+    fit: Fit,
+    nulls: NullBufferBuilder,
+    values: Values,
+}
+
+enum Values {
+    Booleans(Vec<bool>),
+    /// Signed integers, dates, times and timestamps.
+    Longs(Vec<i64>),
+    /// Decimals and unsigned integers, scaled, with the least value that is too large.
+    Wide { values: Vec<i128>, scale: i8, limit: i128 },
+    Floats(Vec<f64>),
+    Text(BinaryViewBuilder),
+    Bytes(BinaryBuilder),
+    Json { ends: Vec<i64>, text: Vec<u8> },
+    List { lengths: Vec<usize>, items: Box<Sink> },
+    Struct { names: Vec<String>, fields: Vec<Sink>, unknown: BTreeSet<String> },
+}
+
+impl Sink {
+    pub fn new(data_type: &DataType, fit: Fit, rows: usize) -> Result<Self> {
+        let wide = |scale, limit| Values::Wide { values: Vec::with_capacity(rows), scale, limit };
+        let values = match data_type {
+            DataType::Boolean => Values::Booleans(Vec::with_capacity(rows)),
+            DataType::Date32 | DataType::Time64(_) | DataType::Timestamp(..) => {
+                Values::Longs(Vec::with_capacity(rows))
+            }
+            t if t.is_signed_integer() => Values::Longs(Vec::with_capacity(rows)),
+            t if t.is_unsigned_integer() => wide(0, 1 << (8 * t.primitive_width().unwrap_or(8))),
+            DataType::Decimal128(digits, scale) => wide(*scale, 10_i128.pow((*digits).into())),
+            DataType::Float32 | DataType::Float64 => Values::Floats(Vec::with_capacity(rows)),
+            DataType::Utf8 | DataType::Utf8View | DataType::BinaryView => {
+                Values::Text(BinaryViewBuilder::with_capacity(rows))
+            }
+            DataType::Binary => Values::Bytes(BinaryBuilder::new()),
+            DataType::LargeUtf8 => Values::Json { ends: vec![0], text: Vec::new() },
+            DataType::List(item) => Values::List {
+                lengths: Vec::with_capacity(rows),
+                items: Box::new(Self::new(item.data_type(), fit, 0)?),
+            },
+            DataType::Struct(fields) => Values::Struct {
+                names: fields.iter().map(|field| field.name().clone()).collect(),
+                fields: fields.iter().map(|f| Self::new(f.data_type(), fit, rows)).collect::<Result<_>>()?,
+                unknown: BTreeSet::new(),
+            },
+            other => return Err(Error::sql(format!("JSON cannot be read as {other}"))),
+        };
+        Ok(Self { data_type: data_type.clone(), fit, nulls: NullBufferBuilder::new(rows), values })
+    }
+
+    /// Adds a valid JSON value. What does not fit the type is added as NULL, and gives false.
+    #[inline]
+    pub fn push(&mut self, value: Option<&[u8]>) -> bool {
+        let Some(value) = value.filter(|&value| value != b"null") else {
+            self.push_null();
+            return self.fit != Fit::Complete || matches!(self.values, Values::Json { .. });
+        };
+        let fits = self.push_value(value);
+        match fits {
+            Some(_) => self.nulls.append_non_null(),
+            None => self.push_null(),
+        }
+        fits == Some(true)
+    }
+
+    /// None where nothing was added, and false where only a part of the value fitted.
+    #[inline]
+    fn push_value(&mut self, value: &[u8]) -> Option<bool> {
+        let loose = self.fit == Fit::Loose;
+        let bare = |lenient: bool| match value {
+            [b'"', inner @ .., b'"'] if lenient => inner,
+            _ => value,
+        };
+        match &mut self.values {
+            Values::Booleans(values) => values.push(match bare(loose) {
+                b"true" => true,
+                b"false" => false,
+                _ => return None,
+            }),
+            Values::Longs(values) => values.push(match self.data_type {
+                DataType::Int64 => scaled(bare(loose), 0)?.try_into().ok()?,
+                DataType::Int32 => i32::try_from(scaled(bare(loose), 0)?).ok()?.into(),
+                DataType::Int16 => i16::try_from(scaled(bare(loose), 0)?).ok()?.into(),
+                DataType::Int8 => i8::try_from(scaled(bare(loose), 0)?).ok()?.into(),
+                _ => temporal(value, &self.data_type)?,
+            }),
+            Values::Wide { values, scale, limit } => {
+                let unsigned = self.data_type.is_unsigned_integer();
+                let number = scaled(bare(loose || !unsigned), *scale)?;
+                let least = if unsigned { 0 } else { 1 - *limit };
+                values.push((least..*limit).contains(&number).then_some(number)?);
+            }
+            Values::Floats(values) => {
+                let named = matches!(value, b"\"NaN\"" | b"\"Infinity\"" | b"\"-Infinity\"");
+                let number: f64 = str::from_utf8(bare(loose || named)).ok()?.parse().ok()?;
+                values.push((named || number.is_finite()).then_some(number)?);
+            }
+            Values::Text(values) => match unquote(value) {
+                Some(text) => values.append_value(text),
+                None if loose => values.append_value(value),
+                None => return None,
+            },
+            Values::Bytes(values) => values.append_value(BASE64_STANDARD.decode(unquote(value)?).ok()?),
+            Values::Json { ends, text } => {
+                canonical(value, text);
+                ends.push(text.len() as i64);
+            }
+            Values::List { lengths, items } => {
+                let (mut length, mut fits) = (0, true);
+                value.starts_with(b"[").then_some(())?;
+                elements(value, |element| {
+                    length += 1;
+                    fits &= items.push(Some(element));
+                });
+                lengths.push(length);
+                return Some(fits);
+            }
+            Values::Struct { names, fields, unknown } => {
+                let mut found = vec![None; names.len()];
+                members(value, |name, value| match names.iter().position(|n| n.as_bytes() == name) {
+                    Some(index) => found[index] = Some(value),
+                    None => note_unknown(unknown, name, value),
+                })
+                .then_some(())?;
+                return Some(fields.iter_mut().zip(found).fold(true, |all, (f, v)| f.push(v) & all));
+            }
+        }
+        Some(true)
+    }
+
+    fn push_null(&mut self) {
+        self.nulls.append_null();
+        match &mut self.values {
+            Values::Booleans(values) => values.push(false),
+            Values::Longs(values) => values.push(0),
+            Values::Wide { values, .. } => values.push(0),
+            Values::Floats(values) => values.push(0.0),
+            Values::Text(values) => values.append_null(),
+            Values::Bytes(values) => values.append_null(),
+            Values::Json { ends, text } => ends.push(text.len() as i64),
+            Values::List { lengths, .. } => lengths.push(0),
+            Values::Struct { fields, .. } => fields.iter_mut().for_each(Self::push_null),
+        }
+    }
+
+    /// The paths, below `prefix`, of the members that were seen and that the type lacks.
+    pub fn unknown(&self, prefix: &str) -> Vec<String> {
+        match &self.values {
+            Values::List { items, .. } => items.unknown(prefix),
+            Values::Struct { names, fields, unknown } => {
+                let inner = names.iter().zip(fields).flat_map(|(n, f)| f.unknown(&format!("{prefix}{n}.")));
+                unknown.iter().map(|name| format!("{prefix}{name}")).chain(inner).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn finish(mut self) -> Result<ArrayRef> {
+        let (rows, nulls) = (self.nulls.len(), self.nulls.finish());
+        let array: ArrayRef = match (self.values, &self.data_type) {
+            (Values::Booleans(values), _) => Arc::new(BooleanArray::new(values.into(), nulls)),
+            (Values::Longs(values), _) => Arc::new(Int64Array::new(values.into(), nulls)),
+            (Values::Wide { values, scale, .. }, data_type) => {
+                let digits = if let DataType::Decimal128(digits, _) = data_type { *digits } else { 38 };
+                Arc::new(Decimal128Array::new(values.into(), nulls).with_precision_and_scale(digits, scale)?)
+            }
+            (Values::Floats(values), _) => Arc::new(Float64Array::new(values.into(), nulls)),
+            (Values::Text(mut values), _) => Arc::new(values.finish()),
+            (Values::Bytes(mut values), _) => Arc::new(values.finish()),
+            (Values::Json { ends, text }, _) => {
+                Arc::new(LargeStringArray::try_new(OffsetBuffer::new(ends.into()), text.into(), nulls)?)
+            }
+            (Values::List { lengths, items }, DataType::List(item)) => {
+                let offsets = OffsetBuffer::from_lengths(lengths);
+                Arc::new(ListArray::try_new(item.clone(), offsets, items.finish()?, nulls)?)
+            }
+            (Values::Struct { fields, .. }, DataType::Struct(types)) => {
+                let columns = fields.into_iter().map(Self::finish).collect::<Result<_>>()?;
+                Arc::new(StructArray::try_new_with_length(types.clone(), columns, nulls, rows)?)
+            }
+            (_, other) => return Err(Error::sql(format!("JSON cannot be read as {other}"))),
+        };
+        match &self.data_type {
+            same if same == array.data_type() => Ok(array),
+            DataType::Date32 => Ok(cast(&cast(&array, &DataType::Int32)?, &DataType::Date32)?),
+            other => Ok(cast(&array, other)?),
+        }
+    }
+}
+
+/// Enough names for a warning, however many there are.
+pub(crate) fn note_unknown(unknown: &mut BTreeSet<String>, name: &[u8], value: &[u8]) {
+    if unknown.len() < 20 && value != b"null" {
+        let name = String::from_utf8_lossy(name);
+        if !unknown.contains(&*name) {
+            unknown.insert(name.into_owned());
+        }
+    }
+}
+
+/// A date, time or timestamp in the unit of its type. A number is a timestamp's epoch milliseconds.
+fn temporal(value: &[u8], data_type: &DataType) -> Option<i64> {
+    let text = unquote(value);
+    let text = text.as_ref().map(Cow::as_ref).and_then(|text| str::from_utf8(text).ok());
+    let (nanoseconds, unit) = match (data_type, text) {
+        (DataType::Date32, Some(text)) => return Date32Type::parse(text).map(i64::from),
+        (DataType::Time64(unit), Some(text)) => {
+            (i128::from(Time64MicrosecondType::parse(text)?) * 1000, unit)
+        }
+        (DataType::Timestamp(unit, _), Some(text)) => {
+            let at = string_to_datetime(&Utc, text).ok()?;
+            (i128::from(at.timestamp()) * 1_000_000_000 + i128::from(at.timestamp_subsec_nanos()), unit)
+        }
+        (DataType::Timestamp(unit, _), None) => (scaled(value, 6)?, unit),
+        _ => return None,
+    };
+    let per_unit = match unit {
+        TimeUnit::Second => 1_000_000_000,
+        TimeUnit::Millisecond => 1_000_000,
+        TimeUnit::Microsecond => 1000,
+        TimeUnit::Nanosecond => 1,
+    };
+    nanoseconds.div_euclid(per_unit).try_into().ok()
+}

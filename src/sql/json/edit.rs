@@ -1,0 +1,243 @@
+//! Operations on valid JSON text. What they do not change keeps its bytes and its place.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use super::number::Number;
+use super::{elements, members, trim, unquote, write_string};
+
+/// An object's members in their order. Of a repeated name, the last value counts.
+#[derive(Default)]
+struct Object<'a> {
+    members: Vec<(Vec<u8>, Cow<'a, [u8]>)>,
+    index: HashMap<Vec<u8>, usize, foldhash::fast::RandomState>,
+}
+
+impl<'a> Object<'a> {
+    fn parse(text: &'a [u8]) -> Option<Self> {
+        let mut object = Self::default();
+        members(text, |name, value| object.set(name, value.into())).then_some(object)
+    }
+
+    fn get(&self, name: &[u8]) -> Option<&[u8]> {
+        self.index.get(name).map(|&at| &*self.members[at].1)
+    }
+
+    fn set(&mut self, name: &[u8], value: Cow<'a, [u8]>) {
+        match self.index.get(name) {
+            Some(&at) => self.members[at].1 = value,
+            None => {
+                self.index.insert(name.to_vec(), self.members.len());
+                self.members.push((name.to_vec(), value));
+            }
+        }
+    }
+
+    fn text(&self) -> Vec<u8> {
+        let mut out = vec![b'{'];
+        for (name, value) in &self.members {
+            write_name(name, &mut out);
+            out.extend_from_slice(value);
+            out.push(b',');
+        }
+        close(b'}', &mut out);
+        out
+    }
+}
+
+fn write_name(name: &[u8], out: &mut Vec<u8>) {
+    write_string(&String::from_utf8_lossy(name), out);
+    out.push(b':');
+}
+
+/// Ends a list whose items were each followed by a comma.
+pub(super) fn close(bracket: u8, out: &mut Vec<u8>) {
+    out.pop_if(|last| *last == b',');
+    out.push(bracket);
+}
+
+/// Appends the canonical form: no white space, members sorted by the bytes of their names, and
+/// only the escapes that JSON requires. Numbers stay as they are written.
+pub(crate) fn canonical(value: &[u8], out: &mut Vec<u8>) {
+    match value.first() {
+        Some(b'{') => canonical_object(value, out),
+        Some(b'[') => {
+            out.push(b'[');
+            elements(value, |element| {
+                canonical(element, out);
+                out.push(b',');
+            });
+            close(b']', out);
+        }
+        _ => match unquote(value) {
+            Some(Cow::Owned(text)) => write_string(&String::from_utf8_lossy(&text), out),
+            _ => out.extend_from_slice(value),
+        },
+    }
+}
+
+fn canonical_object(value: &[u8], out: &mut Vec<u8>) {
+    // Names wait in `out` itself, below the result, which saves an allocation for each.
+    let start = out.len();
+    let mut found = Vec::with_capacity(8);
+    members(value, |name, value| {
+        found.push((out.len()..out.len() + name.len(), value));
+        out.extend_from_slice(name);
+    });
+    found.reverse();
+    found.sort_by(|a, b| out[a.0.clone()].cmp(&out[b.0.clone()]));
+    found.dedup_by(|a, b| out[a.0.clone()] == out[b.0.clone()]);
+    let names = start..out.len();
+    out.push(b'{');
+    for (name, value) in found {
+        if out[name.clone()].iter().any(|&byte| matches!(byte, ..0x20 | b'"' | b'\\')) {
+            let name = out[name].to_vec();
+            write_name(&name, out);
+        } else {
+            out.push(b'"');
+            out.extend_from_within(name);
+            out.extend_from_slice(b"\":");
+        }
+        canonical(value, out);
+        out.push(b',');
+    }
+    close(b'}', out);
+    out.drain(names);
+}
+
+/// An object's member, or an array's element where `name` is a number, counted from 0.
+pub(crate) fn get<'a>(value: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    let mut found = None;
+    let valid = match name.parse::<usize>() {
+        Ok(wanted) if trim(value).starts_with(b"[") => {
+            let mut index = 0..;
+            elements(value, |element| found = found.or((index.next() == Some(wanted)).then_some(element)))
+        }
+        _ => members(value, |member, value| {
+            if member == name.as_bytes() {
+                found = Some(value);
+            }
+        }),
+    };
+    found.filter(|&value| valid && value != b"null")
+}
+
+/// Appends the object with the member at `path` set. A name with a dot in it is tried whole first.
+pub(crate) fn set(object: &[u8], path: &str, value: &[u8], out: &mut Vec<u8>) -> Option<()> {
+    let object = trim(object);
+    (path.bytes().filter(|&byte| byte == b'.').count() < super::scan::MAX_DEPTH).then_some(())?;
+    let (first, rest) = path.split_once('.').map_or((path, None), |(first, rest)| (first, Some(rest)));
+    let (mut whole, mut parent, mut empty) = (None, None, true);
+    members(object, |name, member| {
+        empty = false;
+        if name == path.as_bytes() {
+            whole = Some(member);
+        } else if name == first.as_bytes() {
+            parent = Some(member);
+        }
+    })
+    .then_some(())?;
+    let end = match whole.or(parent) {
+        Some(old) => {
+            let start = old.as_ptr().addr() - object.as_ptr().addr();
+            out.extend_from_slice(&object[..start]);
+            start + old.len()
+        }
+        None => {
+            out.extend_from_slice(&object[..object.len() - 1]);
+            out.extend((!empty).then_some(b','));
+            write_name(first.as_bytes(), out);
+            object.len() - 1
+        }
+    };
+    match rest.filter(|_| whole.is_none()) {
+        Some(rest) => set(parent.filter(|&parent| parent != b"null").unwrap_or(b"{}"), rest, value, out)?,
+        None => out.extend_from_slice(value),
+    }
+    out.extend_from_slice(&object[end..]);
+    Some(())
+}
+
+/// Each member's last value that is not null, over a series of objects.
+pub(crate) fn merge(objects: &[&[u8]]) -> Option<Vec<u8>> {
+    let mut merged = Object::default();
+    for object in objects {
+        for (name, value) in Object::parse(object)?.members {
+            if *value != *b"null" || merged.get(&name).is_none() {
+                merged.set(&name, value);
+            }
+        }
+    }
+    Some(merged.text())
+}
+
+/// The last of a series of objects, in each of which a member that is one of the `placeholders`
+/// stands for that member of the object before.
+pub(crate) fn fill(objects: &[&[u8]], placeholders: &[&[u8]]) -> Option<Vec<u8>> {
+    let mut previous = Object::default();
+    for object in objects {
+        let mut object = Object::parse(object)?;
+        for (name, value) in &mut object.members {
+            if unquote(value).is_some_and(|text| placeholders.contains(&&*text))
+                && let Some(earlier) = previous.get(name)
+            {
+                *value = earlier.to_vec().into();
+            }
+        }
+        previous = object;
+    }
+    Some(previous.text())
+}
+
+/// Appends text whose byte order is the order of JSON values: booleans, numbers by their value,
+/// strings by their content, arrays, objects. Its first byte is the kind.
+pub(crate) fn order_key(value: &[u8], out: &mut Vec<u8>) {
+    if let Some(Number { negative, digits, exponent }) = Number::parse(value) {
+        out.push(b'2');
+        if digits.is_empty() {
+            return out.push(b'1');
+        }
+        let magnitude = format!("{:011}", exponent + 10_000_000_000).into_bytes();
+        let magnitude = magnitude.into_iter().chain(digits);
+        if negative {
+            out.push(b'0');
+            out.extend(magnitude.map(|digit| b'9' - digit + b'0'));
+            out.push(b'~');
+        } else {
+            out.push(b'2');
+            out.extend(magnitude);
+        }
+        return;
+    }
+    out.push(match value.first() {
+        Some(b't' | b'f') => b'1',
+        Some(b'"') => b'3',
+        Some(b'[') => b'4',
+        _ => b'5',
+    });
+    out.extend_from_slice(&unquote(value).unwrap_or(value.into()));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn canonical_form_ignores_spelling_but_not_content() {
+        let mut out = b"kept".to_vec();
+        canonical(br#"{ "b":0, "a\n" : [ 1.50, {"y":"\u0041", "x":null} ], "b":2 }"#, &mut out);
+        assert_eq!(out, br#"kept{"a\n":[1.50,{"x":null,"y":"A"}],"b":2}"#);
+    }
+
+    #[test]
+    fn order_keys_ascend_with_the_values() {
+        let values = "false true -1e3 -10.5 -10 -9 -0.01 0 1e-30 0.5 9 10 10.5 \
+                      9007199254740992 9007199254740993 \"10\" \"9\" [] {}";
+        let keys = values.split_whitespace().map(|value| {
+            let mut key = Vec::new();
+            order_key(value.as_bytes(), &mut key);
+            key
+        });
+        assert!(keys.is_sorted_by(|a, b| a < b));
+    }
+}

@@ -1,0 +1,120 @@
+//! The `messages` table.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::datasource::DefaultTableSource;
+use datafusion::error::Result as DfResult;
+use datafusion::logical_expr::{Expr, LogicalPlan, TableProviderFilterPushDown, TableScan, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+
+use super::body::Body;
+use super::engine::Sources;
+use super::scan::ScanExec;
+use crate::log::segment::{Column, record_schema};
+
+/// A column of `messages`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum TableColumn {
+    Partition,
+    Stored(Column),
+    Body,
+    CleanedAt,
+}
+
+pub(super) const COLUMNS: [TableColumn; 9] = [
+    TableColumn::Partition,
+    TableColumn::Stored(Column::Offset),
+    TableColumn::Stored(Column::Timestamp),
+    TableColumn::Stored(Column::Key),
+    TableColumn::Stored(Column::Value),
+    TableColumn::Stored(Column::Headers),
+    TableColumn::Body,
+    TableColumn::Stored(Column::AppendedAt),
+    TableColumn::CleanedAt,
+];
+
+/// It holds no records: a scan finds them among the [`Sources`] that the statement runs with.
+#[derive(Debug)]
+pub(super) struct Messages {
+    body: Arc<Body>,
+    schema: SchemaRef,
+}
+
+impl Messages {
+    pub fn new(body: Body) -> Self {
+        let stored = |column: Column| record_schema().field(column as usize).clone();
+        let fields = COLUMNS.map(|column| match column {
+            TableColumn::Partition => Field::new("partition", DataType::Int32, false),
+            TableColumn::Stored(column) => stored(column),
+            TableColumn::Body => Field::new("body", DataType::Struct(body.fields()), true),
+            TableColumn::CleanedAt => stored(Column::AppendedAt).with_name("cleaned_at").with_nullable(true),
+        });
+        Self { body: Arc::new(body), schema: Arc::new(Schema::new(fields.to_vec())) }
+    }
+}
+
+#[async_trait]
+impl TableProvider for Messages {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> DfResult<Vec<TableProviderFilterPushDown>> {
+        let support = |filter: &&Expr| {
+            let has_subquery = filter.exists(|expr| {
+                Ok(matches!(expr, Expr::ScalarSubquery(_) | Expr::Exists(_) | Expr::InSubquery(_)))
+            })?;
+            Ok(match has_subquery || filter.is_volatile() || filter.contains_outer() {
+                true => TableProviderFilterPushDown::Unsupported,
+                false => TableProviderFilterPushDown::Exact,
+            })
+        };
+        filters.iter().map(support).collect()
+    }
+
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> DfResult<Arc<dyn ExecutionPlan>> {
+        let source = Sources::bound(state, &self.body.source)?;
+        let projection = projection.cloned().unwrap_or_else(|| (0..COLUMNS.len()).collect());
+        let scan = ScanExec::new(state, source, self.body.clone(), &self.schema, projection, filters, limit);
+        Ok(Arc::new(scan?))
+    }
+}
+
+pub(super) fn provider<T: TableProvider>(scan: &TableScan) -> Option<&T> {
+    scan.source.downcast_ref::<DefaultTableSource>()?.table_provider.downcast_ref()
+}
+
+/// The scan and how it sees values, if the plan is a scan of `messages`.
+pub(crate) fn messages_of(plan: &LogicalPlan) -> Option<(&TableScan, &Body)> {
+    match plan {
+        LogicalPlan::TableScan(scan) => Some((scan, &provider::<Messages>(scan)?.body)),
+        LogicalPlan::SubqueryAlias(alias) => messages_of(&alias.input),
+        _ => None,
+    }
+}
+
+/// Every scan of `messages` in the plan and its subqueries.
+pub(crate) fn table_scans(plan: &LogicalPlan) -> DfResult<Vec<TableScan>> {
+    let mut scans = Vec::new();
+    plan.apply_with_subqueries(|node| {
+        if matches!(node, LogicalPlan::TableScan(_)) {
+            scans.extend(messages_of(node).map(|(scan, _)| scan.clone()));
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(scans)
+}

@@ -1,0 +1,100 @@
+//! The `segments` and `cursors` tables, which come from HEAD alone.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::arrow::array::{ArrayRef, Int32Array, Int64Array, RecordBatch, StringViewArray};
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::error::Result as DfResult;
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+
+use super::engine::Sources;
+use super::view::{Part, View};
+use crate::log::segment::timestamps;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Metadata {
+    Segments,
+    Cursors,
+}
+
+impl Metadata {
+    fn rows(self, views: &[View]) -> DfResult<RecordBatch> {
+        let columns = match self {
+            Self::Segments => segments(views),
+            Self::Cursors => cursors(views),
+        };
+        let columns = columns.into_iter().map(|(name, column)| (name, column, false));
+        Ok(RecordBatch::try_from_iter_with_nullable(columns)?)
+    }
+}
+
+fn segments(views: &[View]) -> Vec<(&'static str, ArrayRef)> {
+    let parts = || {
+        let parts = views.iter().flat_map(|view| view.live_parts().map(|part| (view.partition, part)));
+        parts.filter_map(|(partition, part)| Some((partition, part, part.segment()?)))
+    };
+    let values = |get: fn(&Part) -> i64| parts().map(|(_, part, _)| get(part)).collect::<Vec<_>>();
+    let integers = |get| Arc::new(Int64Array::from(values(get))) as ArrayRef;
+    vec![
+        ("partition", Arc::new(Int32Array::from_iter_values(parts().map(|(partition, ..)| partition)))),
+        ("path", Arc::new(StringViewArray::from_iter_values(parts().map(|(.., segment)| &segment.path)))),
+        ("first_offset", integers(|part| part.stats.first_offset)),
+        ("last_offset", integers(|part| part.stats.last_offset)),
+        ("records", integers(|part| part.records as i64)),
+        ("bytes", integers(|part| part.bytes() as i64)),
+        ("min_timestamp", timestamps(values(|part| part.stats.min_timestamp))),
+        ("max_timestamp", timestamps(values(|part| part.stats.max_timestamp))),
+        ("min_appended_at", timestamps(values(|part| part.stats.min_appended_at))),
+        ("max_appended_at", timestamps(values(|part| part.stats.max_appended_at))),
+        ("tombstones", integers(|part| part.stats.tombstones as i64)),
+    ]
+}
+
+fn cursors(views: &[View]) -> Vec<(&'static str, ArrayRef)> {
+    let all = || views.iter().flat_map(|view| view.cursors.iter().map(|cursor| (view.partition, cursor)));
+    vec![
+        ("partition", Arc::new(Int32Array::from_iter_values(all().map(|(partition, _)| partition)))),
+        ("name", Arc::new(StringViewArray::from_iter_values(all().map(|(_, cursor)| &cursor.0)))),
+        ("offset", Arc::new(Int64Array::from_iter_values(all().map(|(_, cursor)| cursor.1)))),
+        ("updated_at", timestamps(all().map(|(_, cursor)| cursor.2).collect::<Vec<_>>())),
+    ]
+}
+
+#[derive(Debug)]
+pub(super) struct MetadataTable {
+    table: Metadata,
+    source: String,
+    schema: SchemaRef,
+}
+
+impl MetadataTable {
+    pub fn new(table: Metadata, source: String) -> DfResult<Self> {
+        Ok(Self { table, source, schema: table.rows(&[])?.schema() })
+    }
+}
+
+#[async_trait]
+impl TableProvider for MetadataTable {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::View
+    }
+
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> DfResult<Arc<dyn ExecutionPlan>> {
+        let rows = self.table.rows(&Sources::bound(state, &self.source)?.views)?;
+        Ok(MemorySourceConfig::try_new_exec(&[vec![rows]], self.schema(), projection.cloned())?)
+    }
+}

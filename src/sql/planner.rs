@@ -1,0 +1,182 @@
+//! From a statement to a logical plan.
+//!
+//! The type of `body` depends on the fields that are read, which only planning reveals. So a
+//! statement is planned twice: once to learn its reads, and once with them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
+use datafusion::catalog::cte_worktable::CteWorkTable;
+use datafusion::common::{TableReference, plan_datafusion_err};
+use datafusion::config::ConfigOptions;
+use datafusion::datasource::{ViewTable, provider_as_source};
+use datafusion::error::{DataFusionError, Result as DfResult};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
+use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, TableSource, WindowUDF};
+use datafusion::sql::planner::SqlToRel;
+use datafusion::sql::sqlparser::ast;
+use parking_lot::Mutex;
+
+use super::body::Body;
+use super::dialect::{Parsed, with_spelling};
+use super::fields::Fields;
+use super::messages::Messages;
+use super::metadata::{Metadata, MetadataTable};
+use super::{Engine, JSON, functions};
+use crate::{Error, Result};
+
+/// What a table's name stands for.
+#[derive(Clone)]
+pub(crate) enum Relation {
+    Messages(Body),
+    /// A table about the source of that name.
+    Metadata(Metadata, String),
+    View(LogicalPlan),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Query,
+    /// A field that holds a struct is read as JSON, so that members which the schema lacks still
+    /// tell records apart, and are carried into a merge's result.
+    Policy,
+}
+
+#[derive(Clone)]
+pub(crate) struct Planned {
+    pub plan: LogicalPlan,
+    /// How each source's values are read, by its name.
+    pub bodies: BTreeMap<String, Body>,
+}
+
+type Tables<'a> = &'a dyn Fn(&TableReference) -> Result<Relation>;
+
+impl Engine {
+    pub fn is_table_function(&self, name: &TableReference) -> bool {
+        name.schema().is_none() && self.state().table_functions().contains_key(name.table())
+    }
+
+    pub fn plan(&self, parsed: &Parsed, tables: Tables<'_>, purpose: Purpose) -> Result<Planned> {
+        let fields = Arc::new(Fields { bodies: Mutex::default(), purpose });
+        let mut planners = vec![fields.clone() as Arc<dyn ExprPlanner>];
+        planners.extend_from_slice(self.state().expr_planners());
+        let context = Context { state: self.state(), now: self.now(), tables, fields: &fields, planners };
+        let plan = || {
+            let plan = SqlToRel::new(&context).sql_statement_to_plan(parsed.statement.clone());
+            plan.and_then(|plan| fields.learn(plan)).map_err(|error| with_spelling(placed(error), &parsed.words))
+        };
+        let mut planned = plan()?;
+        if fields.bodies.lock().values().any(|body| body.parses) {
+            planned = plan()?;
+        }
+        let bodies = std::mem::take(&mut *fields.bodies.lock());
+        Ok(Planned { plan: planned, bodies })
+    }
+}
+
+/// The error with its position in the text, and in the dialect's names for types.
+fn placed(error: DataFusionError) -> Error {
+    let span = error.diagnostic().and_then(|diagnostic| diagnostic.span);
+    let error = Error::from(error);
+    let message = error.to_string();
+    let mut message = message.split("\n\tCandidate functions").next().unwrap_or_default().to_owned();
+    if message.contains("LargeUtf8") {
+        message = message.replace("LargeUtf8", "JSON");
+        message += "\nA field outside the schema has type JSON: cast it, as in CAST(body->n AS BIGINT), \
+                    or add it with `lithify topic alter --schema`";
+    }
+    let error = Error::new(error.kind(), message);
+    span.map_or(error.clone(), |at| error.at(format!("line {}, column {}", at.start.line, at.start.column)))
+}
+
+struct Context<'a> {
+    state: &'a SessionState,
+    now: i64,
+    tables: Tables<'a>,
+    fields: &'a Fields,
+    planners: Vec<Arc<dyn ExprPlanner>>,
+}
+
+impl ContextProvider for Context<'_> {
+    fn get_table_source(&self, name: TableReference) -> DfResult<Arc<dyn TableSource>> {
+        Ok(provider_as_source(match (self.tables)(&name)? {
+            Relation::Messages(body) => {
+                let mut bodies = self.fields.bodies.lock();
+                Arc::new(Messages::new(bodies.entry(body.source.clone()).or_insert(body).clone()))
+            }
+            Relation::Metadata(table, source) => Arc::new(MetadataTable::new(table, source)?),
+            Relation::View(plan) => Arc::new(ViewTable::new(plan, None)),
+        }))
+    }
+
+    fn get_table_function_source(&self, name: &str, args: Vec<Expr>) -> DfResult<Arc<dyn TableSource>> {
+        let function = self.state.table_functions().get(name);
+        let function = function.ok_or_else(|| plan_datafusion_err!("there is no table function {name}"))?;
+        let args = datafusion::catalog::TableFunctionArgs::new(&args, self.state);
+        Ok(provider_as_source(function.create_table_provider_with_args(args)?))
+    }
+
+    fn create_cte_work_table(&self, name: &str, schema: SchemaRef) -> DfResult<Arc<dyn TableSource>> {
+        Ok(provider_as_source(Arc::new(CteWorkTable::new(name, schema))))
+    }
+
+    fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
+        &self.planners
+    }
+
+    fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {
+        Some(Arc::new(JsonType))
+    }
+
+    fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
+        functions::of_the_clock(name, self.now).or_else(|| self.state.scalar_functions().get(name).cloned())
+    }
+
+    fn get_higher_order_meta(&self, name: &str) -> Option<Arc<HigherOrderUDF>> {
+        self.state.higher_order_functions().get(name).cloned()
+    }
+
+    fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
+        self.state.aggregate_functions().get(name).cloned()
+    }
+
+    fn get_window_meta(&self, name: &str) -> Option<Arc<WindowUDF>> {
+        self.state.window_functions().get(name).cloned()
+    }
+
+    fn get_variable_type(&self, _: &[String]) -> Option<DataType> {
+        None
+    }
+
+    fn options(&self) -> &ConfigOptions {
+        self.state.config_options()
+    }
+
+    fn udf_names(&self) -> Vec<String> {
+        self.state.scalar_functions().keys().cloned().collect()
+    }
+
+    fn higher_order_function_names(&self) -> Vec<String> {
+        self.state.higher_order_functions().keys().cloned().collect()
+    }
+
+    fn udaf_names(&self) -> Vec<String> {
+        self.state.aggregate_functions().keys().cloned().collect()
+    }
+
+    fn udwf_names(&self) -> Vec<String> {
+        self.state.window_functions().keys().cloned().collect()
+    }
+}
+
+#[derive(Debug)]
+struct JsonType;
+
+impl TypePlanner for JsonType {
+    fn plan_type_field(&self, sql_type: &ast::DataType) -> DfResult<Option<FieldRef>> {
+        let is_json = matches!(sql_type, ast::DataType::JSON | ast::DataType::JSONB);
+        Ok(is_json.then(|| Arc::new(Field::new("", JSON, true))))
+    }
+}

@@ -1,0 +1,88 @@
+//! The result of a query.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use datafusion::physical_plan::execute_stream;
+use futures::{Stream, StreamExt};
+
+use super::functions::internal;
+use super::{Engine, Sources, body};
+use crate::Result;
+
+/// A stream of the batches of a result. Dropping it cancels the work.
+///
+/// JSON, and a whole `body`, has the Arrow type `LargeUtf8`. No other column has.
+pub struct Rows {
+    batches: SendableRecordBatchStream,
+    sources: Sources,
+    spans: Vec<(String, i32, i64, i64)>,
+}
+
+impl Engine {
+    /// A query's plan with each whole `body` in its result as JSON.
+    pub fn shown(plan: LogicalPlan) -> Result<LogicalPlan> {
+        let is_body = |index: usize| body::source(plan.schema().field(index).data_type()).is_some();
+        let columns = plan.schema().columns().into_iter().enumerate().map(|(index, column)| match is_body(index) {
+            true => internal::SHOWN.call(vec![Expr::Column(column.clone())]).alias_qualified(column.relation, column.name),
+            false => Expr::Column(column),
+        });
+        let columns: Vec<_> = columns.collect();
+        if columns.iter().all(|column| column.try_as_col().is_some()) {
+            return Ok(plan);
+        }
+        Ok(LogicalPlanBuilder::new(plan).project(columns)?.build()?)
+    }
+
+    /// Runs a query. `spans` are the topic, partition, log start and next offset of what it reads.
+    pub async fn rows(&self, plan: LogicalPlan, sources: Sources, spans: Vec<(String, i32, i64, i64)>) -> Result<Rows> {
+        let mut plan = self.optimize(&Self::shown(plan)?)?;
+        if !matches!(plan, LogicalPlan::Explain(_) | LogicalPlan::Analyze(_)) {
+            plan = self.specialize(plan, &sources).await?;
+        }
+        // A query that only filters and projects gives its rows in the log's order.
+        let reorders = plan.exists(|node| {
+            use LogicalPlan::{Filter, Limit, Projection, SubqueryAlias, TableScan, Unnest};
+            Ok(!matches!(node, Filter(_) | Limit(_) | Projection(_) | SubqueryAlias(_) | TableScan(_) | Unnest(_)))
+        })?;
+        let batches = execute_stream(self.operators(&plan, &sources, !reorders).await?, self.task())?;
+        Ok(Rows { batches, sources, spans })
+    }
+}
+
+impl Rows {
+    /// The schema of every batch.
+    pub fn schema(&self) -> SchemaRef {
+        self.batches.schema()
+    }
+
+    /// Records that did not decode, and fields that the schema lacks, among those read so far.
+    pub fn warnings(&self) -> Vec<String> {
+        self.sources.0.values().flat_map(|source| source.warnings()).collect()
+    }
+
+    /// The topic, partition, log start and next offset of each snapshot that is read.
+    pub(crate) fn sources(&self) -> Vec<(String, i32, i64, i64)> {
+        self.spans.clone()
+    }
+}
+
+impl Stream for Rows {
+    type Item = Result<RecordBatch>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.batches.poll_next_unpin(context).map_err(Into::into)
+    }
+}
+
+impl fmt::Debug for Rows {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rows").field("schema", &self.schema()).finish_non_exhaustive()
+    }
+}

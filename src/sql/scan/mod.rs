@@ -1,0 +1,143 @@
+//! The scan of `messages`. Runs are fetched ahead, in order, into one queue that all of the
+//! operator's partitions take from, so every core is busy even on a single segment.
+
+mod reading;
+mod source;
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::catalog::Session;
+use datafusion::common::Statistics;
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::error::{DataFusionError, Result as DfResult};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::Expr;
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use tokio::sync::Mutex;
+
+pub(crate) use self::source::Source;
+use self::reading::Reading;
+use super::body::Body;
+use super::view::Batches;
+use crate::Result;
+
+pub(super) struct ScanExec {
+    reading: Arc<Reading>,
+    limit: Option<usize>,
+    properties: Arc<PlanProperties>,
+    queue: Arc<Mutex<BoxStream<'static, Result<Batches>>>>,
+}
+
+impl ScanExec {
+    pub fn new(
+        state: &dyn Session,
+        source: Arc<Source>,
+        body: Arc<Body>,
+        table: &SchemaRef,
+        projection: Vec<usize>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> DfResult<Self> {
+        let reading = Arc::new(Reading::new(state, source, body, table, projection, filters)?);
+        let partitions = if limit.is_some() { 1 } else { state.config().target_partitions() };
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(reading.schema.clone()),
+            Partitioning::UnknownPartitioning(partitions),
+            EmissionType::Incremental,
+            Boundedness::Bounded,
+        );
+        Ok(Self::start(reading, limit, Arc::new(properties)))
+    }
+
+    /// How many records it gives at most.
+    pub fn records(&self) -> usize {
+        self.reading.parts().map(|(_, part)| part.records as usize).sum()
+    }
+
+    fn start(reading: Arc<Reading>, limit: Option<usize>, properties: Arc<PlanProperties>) -> Self {
+        // With one partition the records come in order, and the decoding moves into the read-ahead
+        // so that it still uses every core.
+        let decode_ahead = properties.partitioning.partition_count() == 1 && limit.is_none();
+        let source = &reading.source;
+        let ahead = if decode_ahead || limit.is_some() { source.threads } else { source.read_ahead };
+        let fetch = move |work: Result<reading::Work>| async move {
+            let work = work?;
+            let task = SpawnedTask::spawn(async move {
+                let batches = work.fetch().await?;
+                Ok(if decode_ahead { Box::new(batches.collect::<Vec<_>>().into_iter()) } else { batches })
+            });
+            task.await?
+        };
+        let queue = reading.clone().work().map(fetch).buffered(ahead).fuse().boxed();
+        Self { reading, limit, properties, queue: Arc::new(Mutex::new(queue)) }
+    }
+}
+
+impl fmt::Debug for ScanExec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fmt_as(DisplayFormatType::Default, f)
+    }
+}
+
+impl DisplayAs for ScanExec {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ScanExec: {}", self.reading)?;
+        self.limit.map_or(Ok(()), |limit| write!(f, ", limit={limit}"))
+    }
+}
+
+impl ExecutionPlan for ScanExec {
+    fn name(&self) -> &str {
+        "ScanExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        Vec::new()
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> DfResult<TreeNodeRecursion>,
+    ) -> DfResult<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> DfResult<Arc<dyn ExecutionPlan>> {
+        Ok(self)
+    }
+
+    fn reset_state(self: Arc<Self>) -> DfResult<Arc<dyn ExecutionPlan>> {
+        Ok(Arc::new(Self::start(self.reading.clone(), self.limit, self.properties.clone())))
+    }
+
+    fn partition_statistics(&self, _: Option<usize>) -> DfResult<Arc<Statistics>> {
+        Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(Precision::Inexact(self.records()))))
+    }
+
+    fn execute(&self, _: usize, _: Arc<TaskContext>) -> DfResult<SendableRecordBatchStream> {
+        let runs = stream::unfold(self.queue.clone(), |queue| async move {
+            let run = queue.lock().await.next().await?;
+            Some((run, queue))
+        });
+        // Yielding lets the read-ahead and lease renewals run beside the work that follows.
+        let batches = runs.map_ok(stream::iter).try_flatten().then(|batch: Result<RecordBatch>| async {
+            tokio::task::yield_now().await;
+            batch.map_err(DataFusionError::from)
+        });
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches)))
+    }
+}

@@ -1,0 +1,108 @@
+//! Temporary storage for what does not fit in the memory limit.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::ipc::reader::StreamReader;
+use datafusion::arrow::ipc::writer::StreamWriter;
+use datafusion::execution::memory_pool::MemoryReservation;
+use parking_lot::Mutex;
+
+use crate::{Error, ErrorKind, Result};
+
+/// A file that is made when it is first needed. It has no name, so not even `kill -9` leaves it.
+#[derive(Debug, Default)]
+pub(crate) struct Spill(Mutex<Option<File>>);
+
+/// A part of a [`Spill`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Extent {
+    start: u64,
+    pub bytes: usize,
+}
+
+impl Spill {
+    pub fn write(&self, bytes: &[u8]) -> Result<Extent> {
+        self.with_file(|file| {
+            let start = file.seek(SeekFrom::End(0))?;
+            file.write_all(bytes)?;
+            Ok(Extent { start, bytes: bytes.len() })
+        })
+    }
+
+    /// Fills `buffer`, which is as long as the extent.
+    pub fn read(&self, extent: Extent, buffer: &mut [u8]) -> Result<()> {
+        self.with_file(|file| {
+            file.seek(SeekFrom::Start(extent.start))?;
+            file.read_exact(buffer)
+        })
+    }
+
+    fn with_file<T>(&self, work: impl FnOnce(&mut File) -> io::Result<T>) -> Result<T> {
+        let result = match &mut *self.0.lock() {
+            Some(file) => work(file),
+            none => tempfile::tempfile().and_then(|file| work(none.insert(file))),
+        };
+        result.map_err(|error| {
+            let directory = std::env::temp_dir();
+            let advice = "free some space, point TMPDIR elsewhere or raise --memory";
+            let message = format!("cannot spill to {}: {error}; {advice}", directory.display());
+            Error::new(ErrorKind::Exhausted, message)
+        })
+    }
+}
+
+/// Keeps things in memory while the limit allows, and in a file after that.
+#[derive(Debug)]
+pub(crate) struct Shelf {
+    pub memory: MemoryReservation,
+    pub file: Spill,
+}
+
+/// A batch on a [`Shelf`].
+#[derive(Debug)]
+pub(crate) enum Held {
+    Memory(RecordBatch, Option<(Arc<Shelf>, usize)>),
+    File(Arc<Shelf>, Extent),
+}
+
+impl Shelf {
+    /// Gives back memory. A little may have been used beyond the limit, which was never counted.
+    pub fn release(&self, bytes: usize) {
+        let _ = self.memory.try_shrink(bytes);
+    }
+
+    pub fn hold(self: &Arc<Self>, batch: RecordBatch) -> Result<Held> {
+        let size = batch.get_array_memory_size();
+        if self.memory.try_grow(size).is_ok() {
+            return Ok(Held::Memory(batch, Some((self.clone(), size))));
+        }
+        let mut writer = StreamWriter::try_new(Vec::with_capacity(size), batch.schema_ref())?;
+        writer.write(&batch)?;
+        Ok(Held::File(self.clone(), self.file.write(&writer.into_inner()?)?))
+    }
+}
+
+impl Held {
+    pub fn batch(&self) -> Result<RecordBatch> {
+        match self {
+            Self::Memory(batch, _) => Ok(batch.clone()),
+            Self::File(shelf, extent) => {
+                let mut bytes = vec![0; extent.bytes];
+                shelf.file.read(*extent, &mut bytes)?;
+                let batch = StreamReader::try_new(&bytes[..], None)?.next();
+                Ok(batch.ok_or_else(|| Error::corrupt("a temporary file lost its records"))??)
+            }
+        }
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if let Self::Memory(_, Some((shelf, size))) = self {
+            shelf.release(*size);
+        }
+    }
+}

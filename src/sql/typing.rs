@@ -1,0 +1,231 @@
+//! Gives JSON, which Arrow holds as text, the behaviour of a type of its own: it sorts and compares
+//! by value, and a cast looks inside it. This runs before DataFusion coerces types.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, ScalarValue, plan_err};
+use datafusion::config::ConfigOptions;
+use datafusion::error::Result as DfResult;
+use datafusion::logical_expr::expr::{Between, Case, InList};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{
+    Distinct, Expr, ExprSchemable, LogicalPlan, Operator, Projection, SortExpr, Union, binary_expr, cast, lit, not, try_cast,
+};
+use datafusion::optimizer::AnalyzerRule;
+
+use super::functions::{self, internal};
+use super::{JSON, body, json};
+
+#[derive(Debug)]
+pub(super) struct JsonTyping;
+
+impl AnalyzerRule for JsonTyping {
+    fn name(&self) -> &str {
+        "json_typing"
+    }
+
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> DfResult<LogicalPlan> {
+        let rewritten = plan.transform_up_with_subqueries(|node| {
+            let schema = merge_schema(&node.inputs());
+            let mut node = rewrite_expressions(node, &schema, typed)?.data;
+            match &mut node {
+                LogicalPlan::Sort(sort) => by_value(&mut sort.expr, &schema),
+                LogicalPlan::Distinct(Distinct::On(on)) => {
+                    // The leading terms only bring equal values together.
+                    let terms = on.sort_expr.as_deref_mut().unwrap_or_default();
+                    by_value(terms.get_mut(on.on_expr.len()..).unwrap_or_default(), &schema);
+                }
+                LogicalPlan::Union(union) => return Ok(Transformed::yes(unify_branches(union)?)),
+                _ => {}
+            }
+            Ok(Transformed::yes(node.recompute_schema()?))
+        });
+        Ok(rewritten?.data)
+    }
+}
+
+/// Rewrites each expression of a node from its leaves up, and keeps the names of its results.
+pub(super) fn rewrite_expressions(
+    node: LogicalPlan,
+    schema: &DFSchema,
+    rewrite: fn(Expr, &DFSchema) -> DfResult<Expr>,
+) -> DfResult<Transformed<LogicalPlan>> {
+    let names = NamePreserver::new(&node);
+    node.map_expressions(|expr| {
+        let name = names.save(&expr);
+        let expr = expr.transform_up(|expr| rewrite(expr, schema).map(Transformed::yes))?;
+        Ok(expr.update_data(|expr| name.restore(expr)))
+    })
+}
+
+fn type_of(expr: &Expr, schema: &DFSchema) -> DataType {
+    expr.get_type(schema).unwrap_or(DataType::Null)
+}
+
+fn by_value(terms: &mut [SortExpr], schema: &DFSchema) {
+    for term in terms.iter_mut().filter(|term| type_of(&term.expr, schema) == JSON) {
+        term.expr = internal::JSON_ORDER.call(vec![term.expr.clone()]);
+    }
+}
+
+/// A comparison in which JSON takes part. The other side counts as JSON too, so that the number 5
+/// equals `5` and the string "a" equals `'a'`. Values of different kinds are neither less nor more.
+pub(super) fn compare(left: &Expr, operator: Operator, right: &Expr, schema: &DFSchema) -> Option<Expr> {
+    let types = [type_of(left, schema), type_of(right, schema)];
+    if !types.contains(&JSON) || types.contains(&DataType::Null) {
+        return None;
+    }
+    let ordered = matches!(operator, Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq);
+    let temporal = types.iter().find(|data_type| data_type.is_temporal());
+    let operand = |expr: &Expr, data_type: &DataType| match (expr, temporal) {
+        (_, Some(temporal)) if *data_type == JSON => internal::from_json(expr.clone(), temporal, true),
+        (Expr::Literal(ScalarValue::Utf8(Some(text)), _), _)
+            if text.starts_with(['{', '[']) && json::validate(text.as_bytes()) =>
+        {
+            internal::parse_json(expr.clone(), false)
+        }
+        _ if *data_type == JSON || temporal.is_some() => expr.clone(),
+        _ => functions::TO_JSON.call(vec![expr.clone()]),
+    };
+    let (left, right) = (operand(left, &types[0]), operand(right, &types[1]));
+    if temporal.is_some() || !(ordered || types.iter().any(DataType::is_numeric)) {
+        // Canonical texts are equal where the values are, and this form can drive a hash join.
+        return Some(binary_expr(left, operator, right));
+    }
+    let sign = internal::JSON_COMPARE.call(vec![left, right, lit(ordered)]);
+    Some(binary_expr(sign, operator, lit(0_i8)))
+}
+
+fn converted(expr: &Expr, to: &DataType, lenient: bool, schema: &DFSchema) -> Option<Expr> {
+    let from = type_of(expr, schema);
+    let plain = |expr: Expr, to: &DataType| if lenient { try_cast(expr, to.clone()) } else { cast(expr, to.clone()) };
+    let textual = |data_type: &DataType| data_type.is_string() || data_type.is_binary();
+    let is_body = body::source(&from).is_some();
+    let expr = expr.clone();
+    Some(match (&from, to) {
+        _ if from == *to || from.is_null() => return None,
+        (_, &JSON) if textual(&from) || is_body => internal::parse_json(expr, lenient),
+        (_, &JSON) => functions::TO_JSON.call(vec![expr]),
+        (&JSON, _) if to.is_binary() => return None,
+        (&JSON, _) => internal::from_json(expr, to, lenient),
+        _ if is_body && textual(to) => plain(internal::BYTES.call(vec![expr]), to),
+        // Arrow reads numbers and dates from text, but not from bytes.
+        _ if from.is_binary() && !textual(to) => plain(plain(expr, &DataType::Utf8View), to),
+        _ => return None,
+    })
+}
+
+/// Whether these are different forms of a record's value. DataFusion would cast one struct to
+/// another by the names of its fields, and so lose those of a `body`.
+fn mixes_values(types: &[DataType]) -> bool {
+    let types: Vec<_> = types.iter().filter(|data_type| !data_type.is_null()).collect();
+    let has_struct = types.iter().any(|data_type| matches!(data_type, DataType::Struct(_)));
+    types.iter().any(|data_type| data_type != &types[0])
+        && types.iter().any(|data_type| body::source(data_type).is_some() || has_struct && data_type.is_binary())
+}
+
+fn unify_branches(union: &Union) -> DfResult<LogicalPlan> {
+    let columns = |input: &Arc<LogicalPlan>| input.schema().columns().into_iter().enumerate();
+    let mixed = |index: usize| {
+        mixes_values(&union.inputs.iter().map(|input| input.schema().field(index).data_type().clone()).collect::<Vec<_>>())
+    };
+    if !(0..union.schema.fields().len()).any(mixed) {
+        return LogicalPlan::Union(union.clone()).recompute_schema();
+    }
+    let inputs = union.inputs.iter().map(|input| {
+        let exprs = columns(input).map(|(index, column)| match mixed(index) {
+            true => internal::ENCODED.call(vec![Expr::Column(column.clone())]).alias_qualified(column.relation, column.name),
+            false => Expr::Column(column),
+        });
+        Ok(Arc::new(LogicalPlan::Projection(Projection::try_new(exprs.collect(), input.clone())?)))
+    });
+    Ok(LogicalPlan::Union(Union::try_new_with_loose_types(inputs.collect::<DfResult<_>>()?)?))
+}
+
+/// Where alternatives mix JSON with another type, the JSON is read as that type.
+fn unify(alternatives: Vec<&mut Expr>, schema: &DFSchema) {
+    let types: Vec<_> = alternatives.iter().map(|expr| type_of(expr, schema)).collect();
+    if mixes_values(&types) {
+        alternatives.into_iter().for_each(|expr| *expr = internal::ENCODED.call(vec![expr.clone()]));
+    } else if let Some(other) = types.iter().find(|&data_type| *data_type != JSON && !data_type.is_null()) {
+        for (expr, _) in alternatives.into_iter().zip(&types).filter(|&(_, data_type)| *data_type == JSON) {
+            *expr = internal::from_json(expr.clone(), other, false);
+        }
+    }
+}
+
+fn as_text(expr: &mut Expr, schema: &DFSchema) {
+    if type_of(expr, schema) == JSON {
+        *expr = internal::from_json(expr.clone(), &DataType::Utf8View, false);
+    }
+}
+
+fn typed(mut expr: Expr, schema: &DFSchema) -> DfResult<Expr> {
+    let is_json = |expr: &Expr| type_of(expr, schema) == JSON;
+    let test = |left: &Expr, operator, right: &Expr| {
+        compare(left, operator, right, schema).unwrap_or_else(|| binary_expr(left.clone(), operator, right.clone()))
+    };
+    let negate = |negated: bool, expr: Expr| if negated { not(expr) } else { expr };
+    let mut replacement = None;
+    match &mut expr {
+        Expr::Cast(cast) => replacement = converted(&cast.expr, cast.field.data_type(), false, schema),
+        Expr::TryCast(cast) => replacement = converted(&cast.expr, cast.field.data_type(), true, schema),
+        Expr::BinaryExpr(binary) => match binary.op {
+            Operator::IsDistinctFrom | Operator::IsNotDistinctFrom => {
+                unify(vec![&mut binary.left, &mut binary.right], schema);
+            }
+            Operator::Eq | Operator::NotEq | Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq => {
+                replacement = compare(&binary.left, binary.op, &binary.right, schema);
+            }
+            _ => [&mut binary.left, &mut binary.right].into_iter().for_each(|side| as_text(side, schema)),
+        },
+        Expr::Like(like) | Expr::SimilarTo(like) => as_text(&mut like.expr, schema),
+        Expr::Between(Between { expr, negated, low, high }) if is_json(expr) => {
+            replacement = Some(negate(*negated, test(expr, Operator::GtEq, low).and(test(expr, Operator::LtEq, high))));
+        }
+        Expr::InList(InList { expr, list, negated }) if is_json(expr) => {
+            let mut tests: Vec<_> = list.iter().map(|item| test(expr, Operator::Eq, item)).collect();
+            // A balanced tree, so that a long list is not a deep expression.
+            while tests.len() > 1 {
+                tests = tests.chunks(2).filter_map(|pair| pair.iter().cloned().reduce(Expr::or)).collect();
+            }
+            replacement = tests.pop().map(|any| negate(*negated, any));
+        }
+        Expr::InSubquery(within) => {
+            let other = within.subquery.subquery.schema().field(0).data_type();
+            match (is_json(&within.expr), *other == JSON) {
+                (true, false) => *within.expr = internal::from_json((*within.expr).clone(), other, true),
+                (false, true) => *within.expr = functions::TO_JSON.call(vec![(*within.expr).clone()]),
+                _ => {}
+            }
+        }
+        Expr::Case(Case { expr: subject, when_then_expr, else_expr }) => {
+            if let Some(subject) = subject.take_if(|subject| is_json(subject)) {
+                when_then_expr.iter_mut().for_each(|(when, _)| **when = test(&subject, Operator::Eq, when));
+            }
+            let results = when_then_expr.iter_mut().map(|(_, then)| then).chain(else_expr);
+            unify(results.map(|result| &mut **result).collect(), schema);
+        }
+        Expr::ScalarFunction(call) => match call.func.name() {
+            "greatest" | "least" if call.args.iter().all(is_json) => {
+                return plan_err!("{} cannot compare JSON: cast its arguments", call.func.name());
+            }
+            "coalesce" | "nvl" | "nullif" | "greatest" | "least" => unify(call.args.iter_mut().collect(), schema),
+            "named_struct" | "struct" | "make_array" | "arrow_typeof" => {}
+            name if name.starts_with("array_") || functions::is_own(&call.func) => {}
+            _ => call.args.iter_mut().for_each(|argument| as_text(argument, schema)),
+        },
+        Expr::AggregateFunction(call) => {
+            by_value(&mut call.params.order_by, schema);
+            if call.func.name() == "string_agg" {
+                call.params.args.iter_mut().for_each(|argument| as_text(argument, schema));
+            }
+        }
+        Expr::WindowFunction(call) => by_value(&mut call.params.order_by, schema),
+        _ => {}
+    }
+    Ok(replacement.unwrap_or(expr))
+}

@@ -1,0 +1,294 @@
+//! A partition as a statement sees it: a snapshot's segments, with what earlier statements did to
+//! them laid on top. Nothing here is ever changed in place, and nothing is read before it is needed.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{
+    ArrayRef, AsArray, BinaryViewArray, Int64Array, new_null_array, BooleanArray, BooleanBufferBuilder, RecordBatch, TimestampMillisecondArray,
+};
+use datafusion::arrow::buffer::{BooleanBuffer, ScalarBuffer};
+use datafusion::arrow::compute::{concat_batches, filter_record_batch};
+use datafusion::arrow::datatypes::Int64Type;
+use futures::{StreamExt, TryStreamExt};
+use tokio::sync::OnceCell;
+
+use super::functions::without_header;
+use super::spill::{Held, Shelf};
+use crate::Result;
+use crate::log::Snapshot;
+use crate::log::segment::{Column, Segment, SegmentReader, Stats, record_schema, timestamps};
+use crate::store::Objects;
+
+/// How many segments' footers are fetched at a time.
+pub(crate) const OPEN_AHEAD: usize = 32;
+
+#[derive(Clone, Default)]
+pub(crate) struct View {
+    pub partition: i32,
+    /// In offset order, and disjoint.
+    pub parts: Vec<Part>,
+    /// The snapshot's. Records from here on were inserted, and get their real offsets at commit.
+    pub next_offset: i64,
+    /// Ascending pairs of an offset and the `cleaned_at` of the records below it.
+    pub cleaned: Vec<(i64, i64)>,
+    /// The name, offset and last update of each live cursor.
+    pub cursors: Vec<(String, i64, i64)>,
+}
+
+/// What has become of one segment, or records that are in none.
+#[derive(Clone)]
+pub(crate) struct Part {
+    stored: Option<Arc<(Objects, Segment)>>,
+    runs: Arc<OnceCell<Vec<Run>>>,
+    /// Of its runs' rows, live or not.
+    pub stats: Stats,
+    /// The live records.
+    pub records: u64,
+    pub edited: bool,
+}
+
+/// What has become of one row group: the unit of parallel work. It has at least one live record.
+#[derive(Clone)]
+pub(crate) struct Run {
+    /// Of its rows, live or not.
+    pub stats: Stats,
+    pub live: BooleanBuffer,
+    rows: Rows,
+}
+
+#[derive(Clone)]
+enum Rows {
+    Stored(SegmentReader, usize),
+    Held(Arc<Held>),
+}
+
+pub(crate) type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+
+impl View {
+    pub fn of(snapshot: &Snapshot, objects: &Objects, cursors: Vec<(String, i64, i64)>) -> Self {
+        let part = |segment: &Segment| Part {
+            stored: Some(Arc::new((objects.clone(), segment.clone()))),
+            runs: Arc::default(),
+            stats: segment.stats,
+            records: segment.records,
+            edited: false,
+        };
+        Self {
+            partition: snapshot.partition(),
+            parts: snapshot.segments().iter().map(part).collect(),
+            next_offset: snapshot.next_offset(),
+            cleaned: snapshot.cleaned().to_vec(),
+            cursors,
+        }
+    }
+
+    pub fn records(&self) -> u64 {
+        self.parts.iter().map(|part| part.records).sum()
+    }
+
+    pub fn live_parts(&self) -> impl DoubleEndedIterator<Item = &Part> {
+        self.parts.iter().filter(|part| part.records > 0)
+    }
+
+    /// The offset of the live cursor that is furthest behind.
+    pub fn slowest_cursor(&self) -> Option<i64> {
+        self.cursors.iter().map(|&(_, offset, _)| offset).min()
+    }
+
+    /// The runs of the parts that are `wanted`, in order, each with the index of its part.
+    pub async fn runs(&self, wanted: impl Fn(&Part) -> bool) -> Result<Vec<(usize, Run)>> {
+        let parts = self.parts.iter().cloned().enumerate().filter(|(_, part)| wanted(part));
+        let open = |(index, part): (usize, Part)| async move {
+            Ok(part.runs().await?.iter().map(|run| (index, run.clone())).collect::<Vec<_>>())
+        };
+        let opens: Vec<_> = parts.map(open).collect();
+        futures::stream::iter(opens).buffered(OPEN_AHEAD).try_concat().await
+    }
+
+    /// The live records at these ascending offsets.
+    pub async fn records_at(&self, offsets: &[i64]) -> Result<RecordBatch> {
+        let within = |stats: &Stats| {
+            let from = offsets.partition_point(|&offset| offset < stats.first_offset);
+            offsets.get(from).is_some_and(|&offset| offset <= stats.last_offset)
+        };
+        let mut batches = Vec::new();
+        for (_, run) in self.runs(|part| within(&part.stats)).await? {
+            if within(&run.stats) {
+                let wanted = run.offsets().await?.iter().map(|o| offsets.binary_search(o).is_ok()).collect();
+                batches.push(unshared(&run.read(&Column::ALL, &(&run.live & &wanted)).await?)?);
+            }
+        }
+        Ok(concat_batches(&record_schema(), &batches)?)
+    }
+
+    pub fn cleaned_at(&self, offsets: &[i64]) -> ArrayRef {
+        let mark = |offset: &i64| self.cleaned.get(self.cleaned.partition_point(|(end, _)| end <= offset));
+        let instants = offsets.iter().map(|offset| mark(offset).map(|&(_, at)| at));
+        Arc::new(instants.collect::<TimestampMillisecondArray>().with_timezone("UTC"))
+    }
+}
+
+impl Part {
+    /// A few records that are in no segment.
+    pub fn in_memory(batch: RecordBatch) -> Self {
+        let run = Run::new(Stats::of(&batch), Rows::Held(Arc::new(Held::Memory(batch, None))));
+        Self::loose([run].into_iter().filter(|run| run.records() > 0).collect())
+    }
+
+    fn loose(runs: Vec<Run>) -> Self {
+        Self {
+            stored: None,
+            stats: runs.iter().map(|run| run.stats).fold(Stats::default(), Stats::then),
+            records: runs.iter().map(Run::records).sum(),
+            runs: Arc::new(OnceCell::from(runs)),
+            edited: true,
+        }
+    }
+
+    /// The same segment with other contents.
+    pub fn with_runs(&self, mut runs: Vec<Run>) -> Self {
+        runs.retain(|run| run.records() > 0);
+        Self { stored: self.stored.clone(), ..Self::loose(runs) }
+    }
+
+    pub fn segment(&self) -> Option<&Segment> {
+        self.stored.as_deref().map(|(_, segment)| segment)
+    }
+
+    /// The size of the segment, less the share of the records that it has lost.
+    pub fn bytes(&self) -> u64 {
+        let share = |s: &Segment| u128::from(s.bytes) * u128::from(self.records) / u128::from(s.records.max(1));
+        self.segment().map_or(0, |segment| share(segment) as u64)
+    }
+
+    pub async fn runs(&self) -> Result<&[Run]> {
+        let open = || async {
+            let Some((objects, segment)) = self.stored.as_deref() else { return Ok(Vec::new()) };
+            let reader = SegmentReader::open(objects, segment).await?;
+            let groups = reader.groups().iter().enumerate();
+            Ok(groups.map(|(group, &stats)| Run::new(stats, Rows::Stored(reader.clone(), group))).collect())
+        };
+        self.runs.get_or_try_init(open).await.map(Vec::as_slice)
+    }
+}
+
+impl Run {
+    fn new(stats: Stats, rows: Rows) -> Self {
+        Self { stats, live: BooleanBuffer::new_set(stats.rows()), rows }
+    }
+
+    pub fn held(batch: RecordBatch, shelf: &Arc<Shelf>) -> Result<Self> {
+        Ok(Self::new(Stats::of(&batch), Rows::Held(Arc::new(shelf.hold(batch)?))))
+    }
+
+    pub fn with_live(&self, live: BooleanBuffer) -> Self {
+        Self { live, ..self.clone() }
+    }
+
+    pub fn records(&self) -> u64 {
+        self.live.count_set_bits() as u64
+    }
+
+    /// The row group, if the run is still exactly that.
+    pub fn intact(&self) -> Option<(&SegmentReader, usize)> {
+        match &self.rows {
+            Rows::Stored(reader, group) if self.records() == self.stats.records => Some((reader, *group)),
+            _ => None,
+        }
+    }
+
+    /// Does the I/O for `columns` of `rows`. They are decoded as the result is iterated.
+    pub async fn fetch(&self, columns: &[Column], rows: &BooleanBuffer, batch_rows: usize) -> Result<Batches> {
+        Ok(match &self.rows {
+            Rows::Stored(reader, group) => {
+                Box::new(reader.fetch(*group, columns, Some(rows)).await?.decode(batch_rows)?)
+            }
+            Rows::Held(_) => {
+                let batch = self.read(columns, rows).await?;
+                let starts = (0..batch.num_rows()).step_by(batch_rows);
+                Box::new(starts.map(move |at| Ok(batch.slice(at, batch_rows.min(batch.num_rows() - at)))))
+            }
+        })
+    }
+
+    pub async fn read(&self, columns: &[Column], rows: &BooleanBuffer) -> Result<RecordBatch> {
+        match &self.rows {
+            Rows::Stored(reader, group) => reader.read(*group, columns, Some(rows)).await,
+            Rows::Held(held) => {
+                let indices: Vec<_> = columns.iter().map(|&column| column as usize).collect();
+                let batch = held.batch()?.project(&indices)?;
+                Ok(filter_record_batch(&batch, &BooleanArray::new(rows.clone(), None))?)
+            }
+        }
+    }
+
+    /// The offset of each row, live or not.
+    pub async fn offsets(&self) -> Result<ScalarBuffer<i64>> {
+        if self.stats.is_dense() {
+            return Ok((self.stats.first_offset..=self.stats.last_offset).collect());
+        }
+        let batch = self.read(&[Column::Offset], &BooleanBuffer::new_set(self.stats.rows())).await?;
+        Ok(batch.column(0).as_primitive::<Int64Type>().values().clone())
+    }
+
+    pub async fn offsets_of(&self, rows: &BooleanBuffer) -> Result<Vec<i64>> {
+        if rows.count_set_bits() == 0 {
+            return Ok(Vec::new());
+        }
+        let offsets = self.offsets().await?;
+        Ok(rows.set_indices().map(|row| offsets[row]).collect())
+    }
+
+    /// The live rows below the offset `end`.
+    pub async fn below(&self, end: i64) -> Result<BooleanBuffer> {
+        if self.stats.last_offset < end {
+            return Ok(self.live.clone());
+        }
+        Ok(&self.live & &self.offsets().await?.iter().map(|&offset| offset < end).collect())
+    }
+
+    /// Those of `rows` that are tombstones.
+    pub async fn tombstones(&self, rows: &BooleanBuffer) -> Result<BooleanBuffer> {
+        let mut found = BooleanBuffer::new_unset(0);
+        if self.stats.tombstones > 0 && rows.count_set_bits() > 0 {
+            let batch = self.read(&[Column::Value], rows).await?;
+            found = batch.column(0).nulls().map_or(found, |nulls| !nulls.inner());
+        }
+        Ok(scatter(rows, 0, &found))
+    }
+}
+
+/// Maps `bits`, which describe the set `rows` from the `skip`th on, back onto all rows.
+pub(crate) fn scatter(rows: &BooleanBuffer, skip: usize, bits: &BooleanBuffer) -> BooleanBuffer {
+    if bits.len() == rows.len() {
+        return bits.clone();
+    }
+    let mut all = BooleanBufferBuilder::new(rows.len());
+    all.append_n(rows.len(), false);
+    for (row, _) in rows.set_indices().skip(skip).zip(bits).filter(|&(_, set)| set) {
+        all.set_bit(row, true);
+    }
+    all.finish()
+}
+
+/// The batch with its own copy of any bytes that would keep much larger pages alive.
+pub(crate) fn unshared(batch: &RecordBatch) -> Result<RecordBatch> {
+    let copy = |column: &ArrayRef| match column.as_binary_view_opt() {
+        Some(bytes) if 2 * bytes.total_buffer_bytes_used() < column.get_buffer_memory_size() => {
+            Arc::new(bytes.gc()) as ArrayRef
+        }
+        _ => column.clone(),
+    };
+    if batch.num_columns() == 0 {
+        return Ok(batch.clone());
+    }
+    Ok(RecordBatch::try_new(batch.schema(), batch.columns().iter().map(copy).collect())?)
+}
+
+/// A batch of one record, at offset 0, to try a statement on.
+pub(crate) fn one_record(at: i64, key: Option<&[u8]>, value: Option<&[u8]>) -> Result<RecordBatch> {
+        let bytes = |bytes| Arc::new(BinaryViewArray::from(vec![bytes]));
+        let headers = without_header(&new_null_array(record_schema().field(Column::Headers as usize).data_type(), 1), None)?;
+        let columns = vec![Arc::new(Int64Array::from(vec![0])) as _, timestamps(vec![at]), bytes(key) as _, bytes(value) as _, headers, timestamps(vec![at])];
+        Ok(RecordBatch::try_new(record_schema(), columns)?)
+}
