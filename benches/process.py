@@ -1,5 +1,6 @@
 """Measures one whole process: wall time and peak RSS."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -27,12 +28,17 @@ class Run:
     engine_seconds: float | None = None
 
 
+def kill(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError):  # It ended just in time.
+        os.kill(pid, signal.SIGKILL)
+
+
 def measure(command: Sequence[object], env: Mapping[str, str], timeout: float) -> Run:
     argv = [str(argument) for argument in command]
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         start = time.perf_counter()
         child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=env)
-        timer = threading.Timer(timeout, os.kill, [child.pid, signal.SIGKILL])
+        timer = threading.Timer(timeout, kill, [child.pid])
         timer.start()
         try:
             _, status, usage = os.wait4(child.pid, 0)

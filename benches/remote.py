@@ -97,7 +97,10 @@ class Bucket:
         # A pass only retires its input, so putting HEAD back gives a fresh store.
         self.upload("*.json")
         self.proxy.requests.clear()
-        return self.bench.lithify(f"s3://{PREFIX}", "compact", TOPIC, "--json", env=self.env)
+        return self.lithify("compact", TOPIC)
+
+    def lithify(self, *arguments: object) -> Run:
+        return self.bench.lithify(f"s3://{PREFIX}", *arguments, env=self.env)
 
 
 @contextlib.contextmanager

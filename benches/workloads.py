@@ -232,10 +232,11 @@ def over_s3(bench: Bench) -> Iterator[Row]:
     gib = size(bench.segments(local.template)) / 2**30
     with remote.bucket(bench, local.template) as bucket:
         sides = interleave({"lithify, local": local, "lithify, S3": bucket.compact}, bench.runs)
+        requests = bucket.proxy.requests.copy()
+        totals = ["query", "SELECT count(*), sum(offset), sum(body->updated % 9973) FROM t"]
+        expected = bench.lithify(local.store, *totals).output
+        require_equal("results", bucket.lithify(*totals).output, expected)
     near, far = sides.values()
-    for field in ("records_after", "bytes_written"):
-        require_equal(field, json.loads(far.runs[0].output)[field], local.report[field])
-    requests = bucket.proxy.requests
     result = (
         f"{far.seconds / near.seconds:.2f}x the local time; {requests.total() / gib:,.0f} requests "
         f"per GiB ({', '.join(f'{count} {method}' for method, count in requests.most_common())})"
