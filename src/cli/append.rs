@@ -18,6 +18,7 @@ use crate::policy::TopicOptions;
   kcat -b localhost:9092 -C -e -J -t orders | lithify append orders --keep-offsets
   lithify append users changes.jsonl.gz --key 'after.id|before.id' --id batch-17")]
 pub(super) struct Append {
+    /// The topic's name
     topic: String,
     /// Kafka dumps, JSON, CSV, TSV or Parquet, plain or in gzip or zstd [default: stdin]
     #[arg(value_name = "FILE|-")]
@@ -56,7 +57,7 @@ impl Append {
         let offsets = if keep_offsets { OffsetMode::Keep } else { OffsetMode::Assign };
         let progress = Progress::new("appending", Unit::Bytes, input.bytes());
         let options = AppendOptions { partition, offsets, id };
-        let imported = input.append(&topic, options, move |done| progress.set(done.bytes)).await?;
+        let imported = input.append(&topic, options, move |done| progress.set(done)).await?;
         if let Some(schema) = &imported.schema {
             output::note(format_args!("inferred the schema {schema}"));
         }

@@ -42,6 +42,7 @@ pub(super) struct Global {
     pub json: bool,
     /// Stand in for the clock. Commands that write need LITHIFY_ALLOW_NOW=1
     #[arg(long, global = true, value_name = "TIME", value_parser = units::parse_time)]
+    #[arg(allow_negative_numbers = true)]
     pub now: Option<i64>,
     /// Threads to compute on [default: one for each core]
     #[arg(long, global = true, value_name = "N", env = "LITHIFY_THREADS")]

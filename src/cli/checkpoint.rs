@@ -16,7 +16,9 @@ pub(super) enum Command {
   lithify checkpoint create orders nightly --ttl 12h
   lithify export orders --at nightly --to orders.parquet")]
     Create {
+        /// The topic's name
         topic: String,
+        /// The checkpoint's name
         name: String,
         /// Let it expire after this long, unless it is renewed
         #[arg(long, value_name = "DURATION", value_parser = units::parse_duration)]
@@ -25,7 +27,9 @@ pub(super) enum Command {
     /// Put off a checkpoint's expiry
     #[command(after_help = "Examples:\n  lithify checkpoint renew orders nightly --ttl 1h")]
     Renew {
+        /// The topic's name
         topic: String,
+        /// The checkpoint's name
         name: String,
         /// How long it lasts from now
         #[arg(long, value_name = "DURATION", value_parser = units::parse_duration)]
@@ -33,10 +37,18 @@ pub(super) enum Command {
     },
     /// List a topic's checkpoints, and the pins of its forks
     #[command(after_help = "Examples:\n  lithify checkpoint list orders")]
-    List { topic: String },
+    List {
+        /// The topic's name
+        topic: String,
+    },
     /// End a checkpoint, so that gc can remove what only it needs
     #[command(after_help = "Examples:\n  lithify checkpoint release orders nightly")]
-    Release { topic: String, name: String },
+    Release {
+        /// The topic's name
+        topic: String,
+        /// The checkpoint's name
+        name: String,
+    },
 }
 
 impl Command {

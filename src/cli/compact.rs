@@ -17,6 +17,7 @@ use crate::{Error, ErrorKind};
   lithify compact orders --dry-run --policy my-policy.sql
   lithify compact orders --partition 3 --memory 1GiB")]
 pub(super) struct Compact {
+    /// The topic's name
     topic: String,
     /// Only this partition
     #[arg(long, value_name = "N")]
@@ -35,6 +36,7 @@ pub(super) struct Compact {
   lithify undo orders
   lithify topic alter orders --policy fixed.sql --unset compaction.paused")]
 pub(super) struct Undo {
+    /// The topic's name
     topic: String,
 }
 
@@ -44,7 +46,9 @@ impl Compact {
         let topic = context.store.topic(&topic).await?;
         let policy = policy.as_deref().map(Policy::load).transpose()?;
         let progress = Progress::reading("compacting", &topic, partition).await;
-        let report = topic.compact(CompactOptions { partition, dry_run, policy }).await?;
+        let report = topic
+            .compact(CompactOptions { partition, dry_run, policy, unless_paused: false })
+            .await?;
         drop(progress);
         context.report(&report, &report)
     }

@@ -14,9 +14,12 @@ pub(super) enum Command {
   lithify cursor set orders billing 0
   lithify cursor set orders billing 1200 --partition 3")]
     Set {
+        /// The topic's name
         topic: String,
+        /// The cursor's name
         name: String,
         /// The next offset to read
+        #[arg(allow_negative_numbers = true)]
         offset: i64,
         /// Only in this partition
         #[arg(long, value_name = "N")]
@@ -24,10 +27,18 @@ pub(super) enum Command {
     },
     /// List a topic's cursors, and how far behind each is
     #[command(after_help = "Examples:\n  lithify cursor list orders")]
-    List { topic: String },
+    List {
+        /// The topic's name
+        topic: String,
+    },
     /// Delete a cursor, so that it holds nothing back
     #[command(after_help = "Examples:\n  lithify cursor delete orders billing")]
-    Delete { topic: String, name: String },
+    Delete {
+        /// The topic's name
+        topic: String,
+        /// The cursor's name
+        name: String,
+    },
 }
 
 impl Command {

@@ -120,7 +120,7 @@ fn stock(random: &mut fastrand::Rng) -> String {
     let mut csv = String::from("item,quantity\n");
     for _ in 0..3000 {
         let (item, _) = ITEMS[random.usize(..ITEMS.len())];
-        let quantity = if random.u8(..20) == 0 { 60 } else { -random.i32(1..=3) };
+        let quantity = if random.u8(..20) == 0 { 70 } else { -random.i32(1..=3) };
         _ = writeln!(csv, "{item},{quantity}");
     }
     csv

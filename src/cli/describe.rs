@@ -87,7 +87,10 @@ pub(super) fn settings(settings: &Settings) -> Table {
 impl Partition {
     fn lines(&self) -> Vec<String> {
         let Self { partition, earliest, latest, outlook, .. } = self;
-        let start = format!("  {earliest} ");
+        let start = match self.origin() {
+            origin if origin == *earliest => format!("  {earliest} "),
+            origin => format!("  {earliest} ... {origin} "),
+        };
         let mut lines = vec![
             format!(
                 "\npartition {partition}: {} in {}, {}, {:.0}% dirty",
@@ -115,11 +118,17 @@ impl Partition {
         lines
     }
 
+    /// Where the axis starts: at the log start, unless a gap would then take most of it, as it does
+    /// in a topic that was copied with its offsets.
+    fn origin(&self) -> i64 {
+        let first = self.snapshot.segments().first().map_or(self.earliest, |s| s.first_offset);
+        if (first - self.earliest) / 3 > self.latest - first { first } else { self.earliest }
+    }
+
     /// Where an offset falls on the axis. The latest is just past its end.
     fn cell(&self, offset: i64) -> usize {
-        let along = |offset: i64| {
-            u128::from(offset.clamp(self.earliest, self.latest).abs_diff(self.earliest))
-        };
+        let origin = self.origin();
+        let along = |offset: i64| u128::from(offset.clamp(origin, self.latest).abs_diff(origin));
         (along(offset) * AXIS_CELLS as u128 / along(self.latest).max(1)) as usize
     }
 

@@ -1,9 +1,10 @@
 //! `fetch`: records out, as JSON lines that `append` reads back.
 
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::net::unix::pipe;
 
 use super::failure::{Failure, Outcome};
 use super::{Context, output};
@@ -21,12 +22,13 @@ const REMOTE_POLL: Duration = Duration::from_secs(1);
   lithify fetch orders --cursor billing --follow
   lithify fetch orders | lithify append orders-copy --keep-offsets")]
 pub(super) struct Fetch {
+    /// The topic's name
     topic: String,
     /// Only this partition
     #[arg(long, value_name = "N")]
     partition: Option<i32>,
     /// Start at this offset
-    #[arg(long, value_name = "OFFSET", group = "start")]
+    #[arg(long, allow_negative_numbers = true, value_name = "OFFSET", group = "start")]
     from: Option<i64>,
     /// Start where an earlier fetch --json ended
     #[arg(long, value_name = "TOKEN", group = "start")]
@@ -87,6 +89,8 @@ impl Fetch {
 /// Lets `fetch --follow | head` end on an idle topic, where no write would find the pipe closed.
 /// `None` if stdout is nothing that can be watched.
 async fn pipe_closed() -> Option<()> {
-    let stdout = AsyncFd::with_interest(std::io::stdout(), Interest::ERROR).ok()?;
+    let stdout = std::io::stdout().as_fd().try_clone_to_owned().ok()?;
+    // The checked constructor would make stdout non-blocking.
+    let stdout = pipe::Sender::from_owned_fd_unchecked(stdout).ok()?;
     stdout.ready(Interest::ERROR).await.ok().map(drop)
 }

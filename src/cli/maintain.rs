@@ -45,9 +45,11 @@ pub(super) struct Verify {
 
 impl Maintain {
     pub(super) async fn run(self, context: &Context) -> Outcome {
-        let mut options = MaintainOptions::default();
-        options.interval = self.interval.unwrap_or(options.interval);
-        options.lease = self.lease.unwrap_or(options.lease);
+        let usual = MaintainOptions::default();
+        let options = MaintainOptions {
+            interval: self.interval.unwrap_or(usual.interval),
+            lease: self.lease.unwrap_or(usual.lease),
+        };
         let mut maintainer = Maintainer::new(context.store.clone(), options)?;
         if let Some(address) = &self.metrics {
             maintainer.serve_metrics(address).await?;
@@ -68,8 +70,7 @@ impl Maintain {
 
 impl Gc {
     pub(super) async fn run(self, context: &Context) -> Outcome {
-        let report =
-            context.store.gc(GcOptions { dry_run: self.dry_run, ..GcOptions::default() }).await?;
+        let report = context.store.gc(GcOptions { dry_run: self.dry_run }).await?;
         Failure::unless(report.failures.is_empty(), context.report(&report, &report))
     }
 }

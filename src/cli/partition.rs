@@ -12,6 +12,7 @@ use super::{Context, output, units};
   lithify offsets orders
   lithify offsets orders --time 2024-05-01T12:00:00Z")]
 pub(super) struct Offsets {
+    /// The topic's name
     topic: String,
     /// Also find the first record whose timestamp is at or after this
     #[arg(long, value_parser = units::parse_time, allow_negative_numbers = true)]
@@ -22,6 +23,7 @@ pub(super) struct Offsets {
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  lithify files orders --partition 0")]
 pub(super) struct Files {
+    /// The topic's name
     topic: String,
     /// Only this partition
     #[arg(long, value_name = "N")]
@@ -32,9 +34,10 @@ pub(super) struct Files {
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  lithify truncate orders --before 1000 --partition 2")]
 pub(super) struct Truncate {
+    /// The topic's name
     topic: String,
     /// The new log start
-    #[arg(long, value_name = "OFFSET")]
+    #[arg(long, allow_negative_numbers = true, value_name = "OFFSET")]
     before: i64,
     /// Only this partition
     #[arg(long, value_name = "N")]

@@ -16,7 +16,10 @@ pub(super) enum Command {
     List,
     /// Print a policy's SQL
     #[command(after_help = "Examples:\n  lithify policy show compact > my-policy.sql")]
-    Show { name: String },
+    Show {
+        /// A built-in's name, a file, or a list of those
+        name: String,
+    },
     /// Test that a policy gives the same state whenever its passes run
     #[command(after_help = "Examples:
   lithify policy check my-policy.sql --topic orders
@@ -38,6 +41,7 @@ pub(super) enum Command {
     /// Show what a pass would do to each record of a key, and which statement decides it
     #[command(after_help = "Examples:\n  lithify policy why orders --key order-7")]
     Why {
+        /// The topic's name
         topic: String,
         /// The key whose records to explain
         #[arg(long, value_name = "K", allow_hyphen_values = true)]

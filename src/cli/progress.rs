@@ -40,7 +40,7 @@ impl Progress {
     }
 
     /// A bar that asks `done` how far the work is.
-    fn watching(
+    pub(super) fn watching(
         label: &str,
         unit: Unit,
         total: Option<u64>,

@@ -5,7 +5,8 @@ use super::progress::Progress;
 use super::rows::Layout;
 use super::{Context, output, units};
 use crate::formats::{ExportOptions, export};
-use crate::sql::{QueryOptions, Rows};
+use crate::policy::QueryOptions;
+use crate::sql::Rows;
 
 /// Run a SELECT. A topic is a table by its name, and its state is state.<name>
 #[derive(clap::Args)]
@@ -41,6 +42,7 @@ pub(super) struct Scope {
   lithify export orders --log --to s3://bucket/orders/ --file-size 256MiB
   lithify export orders --query "SELECT city, count(*) AS n FROM state GROUP BY 1" --to cities.parquet"#)]
 pub(super) struct Export {
+    /// The topic's name
     topic: String,
     /// A file, or a directory for files of bounded size; local or in an object store
     #[arg(long, value_name = "FILE|DIR|URL")]
@@ -54,7 +56,7 @@ pub(super) struct Export {
     /// Read this checkpoint instead of the present log
     #[arg(long, value_name = "CHECKPOINT")]
     at: Option<String>,
-    /// In a directory, start a new file at about this size
+    /// Write a directory of files of at most this size [default for a directory: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     file_size: Option<u64>,
 }
@@ -87,7 +89,7 @@ impl Export {
         };
         let threads = context.store.threads();
         let options = ExportOptions { file_bytes: file_size, threads, of, checkpoint: at };
-        let exported = export(rows, &to, options, |_| ()).await?;
+        let exported = export(rows, &to, options).await?;
         drop(progress);
         output::warn(&exported.warnings);
         let (rows, size) = (units::count(exported.rows, "row"), units::size(exported.bytes));

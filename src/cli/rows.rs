@@ -16,7 +16,7 @@ use super::failure::Outcome;
 use super::table::{Kind, Table};
 use super::{output, units};
 use crate::Result;
-use crate::sql::{Rows, json};
+use crate::sql::{Rows, body, json};
 
 /// A table takes its widths from this many rows at a time.
 const PAGE_ROWS: usize = 1000;
@@ -47,6 +47,7 @@ impl Layout {
         let schema = rows.schema();
         let mut printer =
             match self.format.unwrap_or(if json { Format::Json } else { Format::Table }) {
+                Format::Table if is_plan(schema.fields()) => Printer::Plan,
                 Format::Table => Printer::table(schema.fields()),
                 Format::Json => Printer::Json,
                 Format::Csv => Printer::csv(schema.fields(), self.verbatim)?,
@@ -67,6 +68,8 @@ impl Layout {
 
 enum Printer {
     Table(Table),
+    /// The result of `EXPLAIN`, whose lines no cell could hold.
+    Plan,
     Json,
     Csv(Csv),
 }
@@ -105,6 +108,16 @@ impl Printer {
                 }
                 Ok(())
             }
+            Self::Plan => {
+                let texts = texts()?;
+                rows.into_iter().try_for_each(|row| {
+                    let [name, plan] = [0, 1].map(|i| texts[i][row].as_deref().unwrap_or_default());
+                    output::print(format_args!(
+                        "{name}\n  {}",
+                        plan.trim_end().replace('\n', "\n  ")
+                    ))
+                })
+            }
             Self::Json => {
                 let mut out = Vec::new();
                 for row in rows {
@@ -135,7 +148,7 @@ impl Printer {
                 "put a ' before {} that a spreadsheet would run as a formula; --verbatim does not",
                 units::count(cells, "value")
             )]),
-            Self::Csv(_) | Self::Json => {}
+            Self::Csv(_) | Self::Json | Self::Plan => {}
         }
         Ok(())
     }
@@ -169,6 +182,10 @@ impl Csv {
         }
         out.push('\n');
     }
+}
+
+fn is_plan(fields: &Fields) -> bool {
+    fields.iter().map(|field| field.name()).eq(["plan_type", "plan"])
 }
 
 fn is_formula(text: &str) -> bool {
@@ -249,12 +266,11 @@ fn write_object(
 
 /// As [`json::write_value`], but with bytes as text at any depth, and always on one line.
 fn write_json(column: &dyn Array, row: usize, out: &mut Vec<u8>) -> Result<()> {
-    if let Some(bytes) = bytes(column, row) {
-        match str::from_utf8(bytes) {
-            Ok(text) => json::write_string(text, out),
-            Err(_) => json::write_string(&hexadecimal(bytes), out),
-        }
-    } else if let Some(object) = column.as_struct_opt().filter(|_| column.is_valid(row)) {
+    if let Some(Ok(text)) = bytes(column, row).map(str::from_utf8) {
+        json::write_string(text, out);
+    } else if let Some(object) = column.as_struct_opt().filter(|_| column.is_valid(row))
+        && body::bytes(column).is_none()
+    {
         write_object(object.fields(), object.columns(), row, out)?;
     } else if let Some(list) = column.as_list_opt::<i32>().filter(|_| column.is_valid(row)) {
         let items = list.value(row);

@@ -19,6 +19,7 @@ pub(super) enum Command {
   lithify topic create stock --policy sum --set sum.field=n --schema 'n BIGINT'
   lithify topic create events --policy compact,delete --set retention.ms=30d")]
     Create {
+        /// The topic's name
         topic: String,
         #[command(flatten)]
         shape: Shape,
@@ -32,6 +33,7 @@ pub(super) enum Command {
   lithify topic alter orders --schema infer
   lithify topic alter orders --set retention.ms=90d --unset compaction.paused")]
     Alter {
+        /// The topic's name
         topic: String,
         #[command(flatten)]
         shape: Shape,
@@ -44,6 +46,7 @@ pub(super) enum Command {
     /// Show a topic's settings, and draw its partitions
     #[command(after_help = "Examples:\n  lithify topic describe orders --partition 0")]
     Describe {
+        /// The topic's name
         topic: String,
         /// Only this partition
         #[arg(long, value_name = "N")]
@@ -51,11 +54,16 @@ pub(super) enum Command {
     },
     /// Delete a topic; gc removes its segments after gc.grace.ms
     #[command(after_help = "Examples:\n  lithify topic delete orders")]
-    Delete { topic: String },
+    Delete {
+        /// The topic's name
+        topic: String,
+    },
     /// Make a new topic from an existing one, without copying data
     #[command(after_help = "Examples:\n  lithify topic fork orders orders-trial --at nightly")]
     Fork {
+        /// The topic's name
         topic: String,
+        /// The new topic's name
         new: String,
         /// Start from this checkpoint instead of the present log
         #[arg(long, value_name = "CHECKPOINT")]
@@ -210,7 +218,7 @@ async fn list(context: &Context) -> Outcome {
     ]);
     let (mut listed, mut whole) = (Vec::new(), true);
     for (name, topic) in context.store.catalog().await? {
-        let read = async { crate::Result::Ok((topic.clone()?.snapshots(None).await?, topic?)) };
+        let read = async { Ok::<_, crate::Error>((topic.clone()?.snapshots(None).await?, topic?)) };
         let (snapshots, topic) = match read.await {
             Ok(read) => read,
             Err(error) => {

@@ -3,7 +3,9 @@
 use std::fmt::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use crate::support::{Sandbox, binary, root};
 
@@ -70,7 +72,8 @@ impl Session {
         std::fs::write(&file, program).unwrap();
 
         let mut bash = sandbox.program("bash");
-        bash.arg(file).env("CAPTURE", capture.path()).env("BINARY", binary());
+        bash.arg(file).env("CAPTURE", capture.path()).env("TMPDIR", capture.path());
+        bash.env("BINARY", binary());
         let mut bash = bash.env("ROOT", root()).env("NOW", now).env("LC_ALL", "C").spawn().unwrap();
         let started = Instant::now();
         while bash.try_wait().unwrap().is_none() {
@@ -84,9 +87,10 @@ impl Session {
         for (index, step) in actual.steps.iter_mut().enumerate() {
             let lines = captured(&capture.path().join(index.to_string()), stderr_mark);
             if !matches(&step.output, &lines) {
+                let directory = sandbox.path().display().to_string();
                 let keep = |line: String| {
                     let pattern = step.output.iter().find(|pattern| line_matches(pattern, &line));
-                    pattern.cloned().unwrap_or(line)
+                    pattern.cloned().unwrap_or_else(|| line.replace(&directory, "[..]"))
                 };
                 step.output = lines.into_iter().map(keep).collect();
             }

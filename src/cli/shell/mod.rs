@@ -4,13 +4,13 @@ mod editor;
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
-use std::time::Instant;
 
 use clap::ValueEnum;
 use rustyline::error::ReadlineError;
 use rustyline::history::DefaultHistory;
 use rustyline::{CompletionType, Config, Editor};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::Instant;
 
 use self::editor::Vocabulary;
 use super::failure::{Failure, Outcome};
