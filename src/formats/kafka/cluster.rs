@@ -5,7 +5,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
 use parking_lot::Mutex;
 use rdkafka::config::FromClientConfigAndContext;
 use rdkafka::consumer::{Consumer, ConsumerContext, StreamConsumer};
@@ -176,10 +175,14 @@ impl Source {
         question: impl FnOnce(&StreamConsumer<Complaints>, Duration) -> KafkaResult<T> + Send + 'static,
     ) -> Result<T> {
         let (consumer, wait) = (self.consumer.clone(), self.cluster.timeout);
-        tokio::task::spawn_blocking(move || question(&consumer, wait)).await?.map_err(|error| {
-            while let Some(Err(_)) = self.consumer.recv().now_or_never() {}
-            self.failure(error)
-        })
+        let error = match tokio::task::spawn_blocking(move || question(&consumer, wait)).await? {
+            Ok(answer) => return Ok(answer),
+            Err(error) => error,
+        };
+        // Complaints are delivered only to a consumer that is being read.
+        let listen = async { while self.consumer.recv().await.is_err() {} };
+        tokio::time::timeout(Duration::from_millis(100), listen).await.ok();
+        Err(self.failure(error))
     }
 }
 

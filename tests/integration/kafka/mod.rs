@@ -1,0 +1,7 @@
+//! `lithify kafka` over the real wire protocol. The brokers are librdkafka's mock cluster on
+//! loopback, and `kcat` is the independent client.
+
+mod avro;
+mod broker;
+mod mirror;
+mod replay;
