@@ -10,10 +10,10 @@ use object_store::path::Path;
 use serde::Serialize;
 
 use super::commit::Revision;
-use super::head::{Contents, Deletion, Head, Segments};
+use super::head::{Contents, Deletion, Segments};
 use super::partition::born;
 use super::segment::Segment;
-use super::{Partition, Settings, Topic, undo};
+use super::{Partition, Settings, Snapshot, Topic, undo};
 use crate::{Error, Result};
 
 /// Why an object is kept. Where several reasons apply, the first counts.
@@ -44,8 +44,6 @@ pub(crate) struct Collected {
     pub keep: Vec<Option<Reason>>,
     /// The topic was deleted more than a grace period ago.
     pub buried: bool,
-    /// The partition's grace period in milliseconds.
-    pub grace: i64,
 }
 
 type References = BTreeMap<String, Reference>;
@@ -73,31 +71,22 @@ impl Partition {
                 (None, Some(topic)) => (topic.settings().grace(), false),
                 (None, None) => revision.find_topic(now, dry_run).await?,
             };
-            let cutoff = now.saturating_sub(grace);
-            let expired = revision.expire(now, cutoff, dry_run).await?;
-
-            let references = revision.references().await?;
-            let Head { floor, sequence, deleted, .. } = revision.head;
-            let (mut keep, mut undated) = (Vec::new(), false);
-            for path in listed {
-                keep.push(match (references.get(path.as_ref()), self.born(path.as_ref())) {
-                    (Some(reference), _) => Some(reference.reason),
-                    (None, None) if *path == self.head_path() => Some(Reason::Live),
-                    (None, None) => Some(Reason::Unrecognised),
-                    (None, Some(born)) if born < floor => None,
-                    (None, Some(born)) => {
-                        // Only a later commit starts the grace period of such an upload.
-                        undated |= born == sequence;
-                        Some(Reason::InFlight)
-                    }
-                });
-            }
-            let changed = newly_deleted || expired || undated || keep.contains(&None);
-            if dry_run || !changed || revision.commit().await? {
-                let buried = deleted.is_some_and(|deletion| deletion.at <= cutoff);
-                return Ok(Collected { keep, buried, grace });
+            let (keep, changed) = revision.judge(listed, now, grace, dry_run).await?;
+            let deleted = revision.head.deleted;
+            if dry_run || !(changed || newly_deleted) || revision.commit().await? {
+                let buried = deleted.is_some_and(|d| d.at <= now.saturating_sub(grace));
+                return Ok(Collected { keep, buried });
             }
         }
+    }
+}
+
+impl Snapshot {
+    /// Whether [`Partition::collect`] would do anything, judged without reading HEAD again.
+    pub async fn wants_collecting(&self, topic: &Topic, listed: &[Path]) -> Result<bool> {
+        let mut revision = self.location().create(self.head().clone());
+        let (now, grace) = (topic.store().now(), topic.settings().grace());
+        Ok(revision.judge(listed, now, grace, true).await?.1)
     }
 }
 
@@ -107,14 +96,12 @@ impl Revision {
         let manifest = |all: &mut References, name: &str, reason| {
             refer(all, self.partition.manifest_path(name).into(), reason, None);
         };
-        let mut lists = vec![(head.contents.live.clone(), Reason::Live)];
+        let mut lists = vec![(head.contents.live.clone(), Reason::Live, false)];
         for checkpoint in &head.checkpoints {
             let reason = checkpoint.released_at.map_or(Reason::Checkpoint, |_| Reason::Grace);
             manifest(&mut all, &checkpoint.manifest, reason);
-            lists.push((
-                self.manifest::<Contents>(&checkpoint.manifest).await?.live.clone(),
-                reason,
-            ));
+            let contents = self.manifest::<Contents>(&checkpoint.manifest).await?;
+            lists.push((contents.live.clone(), reason, checkpoint.fork));
         }
         let mut retired_lists = Segments::default();
         for retired in self.entries(&head.retired).await? {
@@ -123,11 +110,14 @@ impl Revision {
                 None => refer(&mut all, retired.path, Reason::Grace, None),
             }
         }
-        lists.push((retired_lists, Reason::Grace));
-        for (list, reason) in lists {
+        lists.push((retired_lists, Reason::Grace, false));
+        for (list, reason, pin) in lists {
             list.manifests.iter().for_each(|name| manifest(&mut all, name, reason));
             for segment in self.entries(&list).await? {
-                refer(&mut all, segment.path.clone(), reason, Some(segment));
+                // A fork pins each owner itself, so its pin here keeps only what is owned here.
+                if !pin || self.partition.owns(&segment.path) {
+                    refer(&mut all, segment.path.clone(), reason, Some(segment));
+                }
             }
         }
         let undo = head.undo.iter().map(|undo| &undo.manifest);
@@ -135,6 +125,35 @@ impl Revision {
             manifest(&mut all, name, Reason::Grace);
         }
         Ok(all)
+    }
+
+    /// The reason to keep each listed object once this revision is committed, and whether it needs
+    /// to be.
+    async fn judge(
+        &mut self,
+        listed: &[Path],
+        now: i64,
+        grace: i64,
+        dry_run: bool,
+    ) -> Result<(Vec<Option<Reason>>, bool)> {
+        let mut changed = self.expire(now, now.saturating_sub(grace), dry_run).await?;
+        let references = self.references().await?;
+        let mut keep = Vec::new();
+        for path in listed {
+            keep.push(match (references.get(path.as_ref()), self.partition.born(path.as_ref())) {
+                (Some(reference), _) => Some(reference.reason),
+                (None, None) if *path == self.partition.head_path() => Some(Reason::Live),
+                (None, None) => Some(Reason::Unrecognised),
+                (None, Some(born)) if born < self.head.floor => None,
+                (None, Some(born)) => {
+                    // Only a later commit starts the grace period of such an upload.
+                    changed |= born == self.head.sequence;
+                    Some(Reason::InFlight)
+                }
+            });
+        }
+        changed |= keep.contains(&None);
+        Ok((keep, changed))
     }
 
     /// Raises the floor and drops what was let go by `cutoff`. Says whether anything but the floor
@@ -145,8 +164,7 @@ impl Revision {
         for checkpoint in &mut checkpoints {
             changed |= checkpoint.expire(now);
             if checkpoint.fork && checkpoint.released_at.is_none() {
-                let give_up = checkpoint.created_at <= cutoff && !dry_run;
-                match self.partition.is_needed_by(checkpoint, give_up).await {
+                match self.partition.is_needed_by(checkpoint, cutoff, dry_run).await {
                     Ok(true) => {}
                     Ok(false) => (checkpoint.released_at, changed) = (Some(now), true),
                     Err(error) => tracing::warn!(fork = checkpoint.name, "keeping a pin: {error}"),

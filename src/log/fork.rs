@@ -92,19 +92,24 @@ impl Partition {
     }
 
     /// Whether the fork that holds `pin` refers to this partition's segments, or may yet come to.
-    /// With `give_up`, one that has not written its HEAD is kept from ever doing so.
-    pub(super) async fn is_needed_by(&self, pin: &Checkpoint, give_up: bool) -> Result<bool> {
+    /// One that began by `cutoff` and has not written its HEAD is kept from ever doing so.
+    pub(super) async fn is_needed_by(
+        &self,
+        pin: &Checkpoint,
+        cutoff: i64,
+        dry_run: bool,
+    ) -> Result<bool> {
         let store = self.store();
         let fork = Self::new(store, &pin.id, self.index());
         if let Some(revision) = fork.try_read().await? {
             return Ok(revision.references().await?.keys().any(|path| self.owns(path)));
         }
         // A topic that is published without a HEAD is damaged, and may be repaired.
-        if !give_up || store.entry(&pin.name).await?.config_of(&pin.id).is_some() {
+        if pin.created_at > cutoff || store.entry(&pin.name).await?.config_of(&pin.id).is_some() {
             return Ok(true);
         }
         let mut fence = fork.create(Head::new(&pin.name, store.now()));
         fence.delete(Deletion { at: store.now(), grace: 0 });
-        Ok(!fence.commit().await?)
+        Ok(!(dry_run || fence.commit().await?))
     }
 }

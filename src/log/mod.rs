@@ -37,6 +37,8 @@ pub(crate) mod segment;
 mod settings;
 mod snapshot;
 mod store;
+#[cfg(test)]
+mod tests;
 mod topic;
 mod truncate;
 mod undo;
@@ -50,7 +52,7 @@ pub(crate) use input::MAX_RECORD_BYTES;
 pub(crate) use partition::Partition;
 pub(crate) use pass::Pass;
 pub use position::Position;
-pub(crate) use settings::{Setting, SettingSource, SettingValue, Settings};
+pub(crate) use settings::{SettingValue, Settings};
 pub use snapshot::Offsets;
 pub(crate) use snapshot::Snapshot;
 pub use store::Store;

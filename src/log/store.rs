@@ -10,6 +10,7 @@ use bytes::Bytes;
 use object_store::ObjectStore;
 use object_store::path::Path;
 use serde::{Deserialize, Serialize};
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate};
 
 use super::manifest::ManifestCache;
 use super::{document, each};
@@ -21,10 +22,15 @@ pub(super) const ATTEMPTS: u32 = 8;
 
 /// Half of the machine's memory, or of the container's limit.
 static DEFAULT_MEMORY: LazyLock<u64> = LazyLock::new(|| {
-    let mut system = sysinfo::System::new();
+    let Ok(mut system) = sysinfo::System::new() else { return 1 << 30 };
     system.refresh_memory();
-    let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-    (system.total_memory().min(limit) / 2).max(64 << 20)
+    let own = sysinfo::get_current_pid().ok().and_then(|pid| {
+        let only = ProcessesToUpdate::Some(&[pid]);
+        system.refresh_processes_specifics(only, false, ProcessRefreshKind::nothing());
+        system.process(pid)?.cgroup_limits()
+    });
+    let limits = own.into_iter().chain(system.cgroup_limits()).map(|limits| limits.total_memory);
+    (limits.fold(system.total_memory(), u64::min) / 2).max(64 << 20)
 });
 
 /// A directory or an object store that holds topics.

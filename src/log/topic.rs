@@ -100,16 +100,6 @@ impl Topic {
         &self.0.settings
     }
 
-    /// The store's defaults, as they were read with the configuration.
-    pub(crate) fn defaults(&self) -> &BTreeMap<String, String> {
-        &self.0.defaults.settings
-    }
-
-    /// The topic as it would be under another configuration. Nothing is stored.
-    pub(crate) fn with_config(&self, config: TopicConfig) -> Self {
-        Self::new(self.store(), self.name(), config, self.0.defaults.clone())
-    }
-
     /// The topic, reached through another handle on the same store.
     pub(crate) fn with_store(&self, store: &Store) -> Self {
         Self::new(store, self.name(), self.config().clone(), self.0.defaults.clone())
