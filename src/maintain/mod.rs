@@ -23,6 +23,7 @@ mod verify;
 
 pub use gc::{GcOptions, GcReport};
 pub use maintainer::{MaintainOptions, Maintainer, Round};
+pub(crate) use outlook::Outlook;
 pub use verify::Verification;
 
 use futures::StreamExt;

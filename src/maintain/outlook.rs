@@ -44,8 +44,7 @@ pub(crate) struct Delay {
 
 impl Topic {
     pub(crate) async fn outlook(&self, snapshot: &Snapshot) -> Result<Outlook> {
-        let now = self.store().now();
-        let next_pass = self.next_pass(snapshot, now).await?;
+        let (next_pass, now) = (self.next_pass(snapshot).await?, self.store().now());
         let mut delays = self.delays_of_passes(snapshot, next_pass, now)?;
         delays.extend(self.delays_of_collection(snapshot));
         delays.sort_by_key(|delay| delay.until.map(std::cmp::Reverse));

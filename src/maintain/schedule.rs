@@ -51,24 +51,28 @@ pub(super) struct Surveyed {
 
 pub(super) async fn look(topic: &Topic, partition: i32) -> Result<Surveyed> {
     let snapshot = topic.snapshot(partition).await?;
-    let due = topic.due(&snapshot, topic.store().now()).await?;
+    let due = topic.due(&snapshot).await?;
     Ok(Surveyed { topic: topic.clone(), snapshot, due })
 }
 
 impl Topic {
-    /// What is due at `now`. Of two partitions, the lesser `(reason, at)` is the more urgent.
-    async fn due(&self, snapshot: &Snapshot, now: i64) -> Result<Option<Due>> {
-        let pass = self.next_pass(snapshot, now).await?.filter(|due| due.at <= now);
-        let combine = || !self.settings().paused() && self.can_combine(snapshot);
-        Ok(pass.or_else(|| combine().then_some(Due { at: now, reason: Cause::SmallSegments })))
+    /// What is due now. Of two partitions, the lesser `(reason, at)` is the more urgent.
+    async fn due(&self, snapshot: &Snapshot) -> Result<Option<Due>> {
+        // The clock is read second: a pass that is due at once bears the instant of asking.
+        let (pass, now) = (self.next_pass(snapshot).await?, self.store().now());
+        let combine = Due { at: now, reason: Cause::SmallSegments };
+        Ok(pass
+            .filter(|due| due.at <= now)
+            .or_else(|| self.can_combine(snapshot).then_some(combine)))
     }
 
-    /// The most urgent reason for a pass that holds at `now`, or else the first that will.
-    pub(super) async fn next_pass(&self, snapshot: &Snapshot, now: i64) -> Result<Option<Due>> {
+    /// The most urgent reason for a pass that holds now, or else the first that will.
+    pub(super) async fn next_pass(&self, snapshot: &Snapshot) -> Result<Option<Due>> {
         if self.settings().paused() || self.config().policy.is_none() {
             return Ok(None);
         }
         let mut instants = vec![(Cause::Expiry, self.next_due(snapshot).await?)];
+        let now = self.store().now();
         if snapshot.dirty_bytes() > 0 && self.cleans()? {
             let dirt = self.dirt(snapshot, now)?;
             instants.push((Cause::MaxLag, lag_runs_out(snapshot, &dirt, self.settings())));

@@ -11,7 +11,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{BackoffConfig, ObjectStore, RetryConfig};
 use url::Url;
 
-use super::listing::TolerantListings;
+use super::http::Tolerant;
 use super::redact::redact;
 use crate::{Error, Result};
 
@@ -42,12 +42,12 @@ fn s3(url: &Url) -> Client {
     if is_plain(endpoints.iter().find_map(|key| builder.get_config_value(key))) {
         builder = builder.with_allow_http(true);
     }
-    Ok(Box::new(builder.with_retry(retry()).with_http_connector(TolerantListings).build()?))
+    Ok(Box::new(builder.with_retry(retry()).with_http_connector(Tolerant).build()?))
 }
 
 fn gcs(url: &Url) -> Client {
     let builder = GoogleCloudStorageBuilder::from_env().with_url(url.as_str());
-    Ok(Box::new(builder.with_retry(retry()).with_http_connector(TolerantListings).build()?))
+    Ok(Box::new(builder.with_retry(retry()).with_http_connector(Tolerant).build()?))
 }
 
 fn azure(url: &Url) -> Client {
@@ -67,7 +67,7 @@ fn azure(url: &Url) -> Client {
     if is_plain(builder.get_config_value(&AzureConfigKey::Endpoint)) {
         builder = builder.with_allow_http(true);
     }
-    Ok(Box::new(builder.with_retry(retry()).with_http_connector(TolerantListings).build()?))
+    Ok(Box::new(builder.with_retry(retry()).with_http_connector(Tolerant).build()?))
 }
 
 /// Whoever writes `http://` in an endpoint has asked for no TLS.

@@ -175,7 +175,7 @@ mod servers {
 
     use super::*;
     use crate::store::Random;
-    use crate::store::listing::TolerantListings;
+    use crate::store::http::Tolerant;
 
     const KEY: &str = "bGl0aGlmeS10ZXN0cw==";
 
@@ -194,11 +194,7 @@ mod servers {
         conforms_at("LITHIFY_TEST_S3", |endpoint| {
             let client = AmazonS3Builder::new().with_endpoint(endpoint).with_allow_http(true);
             let client = client.with_access_key_id("lithify").with_secret_access_key(KEY);
-            client
-                .with_bucket_name("lithify")
-                .with_http_connector(TolerantListings)
-                .build()
-                .unwrap()
+            client.with_bucket_name("lithify").with_http_connector(Tolerant).build().unwrap()
         })
         .await;
     }
@@ -208,11 +204,7 @@ mod servers {
         conforms_at("LITHIFY_TEST_AZURE", |endpoint| {
             let client = MicrosoftAzureBuilder::new().with_endpoint(endpoint).with_allow_http(true);
             let client = client.with_account("lithify").with_access_key(KEY);
-            client
-                .with_container_name("lithify")
-                .with_http_connector(TolerantListings)
-                .build()
-                .unwrap()
+            client.with_container_name("lithify").with_http_connector(Tolerant).build().unwrap()
         })
         .await;
     }

@@ -11,7 +11,7 @@ mod cloud;
 #[cfg(test)]
 mod conformance;
 #[cfg(feature = "cloud")]
-mod listing;
+mod http;
 mod local;
 mod objects;
 mod probe;

@@ -82,17 +82,16 @@ impl Role {
 pub async fn create(world: &World, store: &Store, name: &str) -> Result<Topic> {
     let policy = Policy::load(if sums(name) { "multiplicity" } else { "compact" })?;
     let settings = [
-        ("gc.grace.ms", GRACE.as_millis().to_string()),
-        ("delete.retention.ms", world.pick(&["0", "1000"]).into()),
-        ("cursor.expiry.ms", "3000".into()),
-        ("max.compaction.lag.ms", world.pick(&["4000", "-1"]).into()),
-        ("min.cleanable.dirty.ratio", world.pick(&["0.5", "0.7"]).into()),
+        ("delete.retention.ms", world.pick(&["0", "1000"])),
+        ("cursor.expiry.ms", "3000"),
+        ("max.compaction.lag.ms", world.pick(&["4000", "-1"])),
+        ("min.cleanable.dirty.ratio", world.pick(&["0.5", "0.7"])),
     ];
     let config = TopicConfig {
         partitions: world.pick(&[1, 1, 2]),
         schema: Some("data JSON, timestamp BIGINT, multiplicity BIGINT".into()),
         policy: Some(PolicySource { name: policy.name().into(), text: policy.text().into() }),
-        settings: settings.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+        settings: settings.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
         ..TopicConfig::default()
     };
     store.insert_topic(name, config).await

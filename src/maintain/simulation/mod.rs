@@ -23,6 +23,7 @@ use self::world::{GRACE, LONGEST_DELAY, Tally, World};
 use crate::{GcOptions, Result};
 
 const SEEDS: u64 = 200;
+const FAILURES_SHOWN: usize = 5;
 /// How long the actors are at work.
 const PLAY: Duration = Duration::from_secs(20);
 
@@ -45,6 +46,8 @@ fn run(seed: u64) -> Run {
 
 async fn play(world: &World) -> Result<()> {
     let calm = world.calm_store();
+    // As a default, it also covers the topics whose creator died before publishing them.
+    calm.set_defaults(&[("gc.grace.ms".into(), GRACE.as_millis().to_string())], &[]).await?;
     for name in actors::TOPICS {
         actors::create(world, &calm, name).await?;
     }
@@ -64,6 +67,7 @@ async fn play(world: &World) -> Result<()> {
     // Whatever happened, no record outlives its topic for long. A fork of a fork takes a grace
     // period to let go of each pin.
     for topic in calm.topics().await? {
+        world.model.lock().doomed.insert(topic.name().into());
         calm.delete_topic(topic.name()).await?;
     }
     for _ in 0..8 {
@@ -92,7 +96,7 @@ fn no_seed_breaks_an_invariant() {
     let work = || {
         while let seed = next.fetch_add(1, Relaxed)
             && seed < first + seeds
-            && failures.lock().is_empty()
+            && failures.lock().len() < FAILURES_SHOWN
         {
             let Run { trace, tally, violation } = run(seed);
             for (event, count) in tally {

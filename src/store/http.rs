@@ -1,20 +1,24 @@
-//! Keeps one oddly named object from failing a bucket's whole listing.
+//! The cloud clients' HTTP layer, which forgives two things that `object_store` does not.
 //!
-//! A bucket accepts keys such as `a//b`, or with a line break, that are no valid `Path`, and
-//! `object_store` fails the page that holds one. So listings are mended on their way in: such a key
-//! is replaced by a stand-in, which the layers above then pass over like any other stray name.
+//! A bucket accepts keys such as `a//b`, or with a line break, that are no valid `Path`, and one of
+//! them fails the whole page of a listing. So listings are mended on their way in: such a key is
+//! replaced by a stand-in, which the layers above pass over like any other stray name.
+//!
+//! A conditional write is not sent again when its connection breaks, and MinIO closes the connection
+//! after every write that it refuses. The commit protocol allows for repeats, so here it is.
 
 use async_trait::async_trait;
 use object_store::ClientOptions;
 use object_store::client::{
-    HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpService, ReqwestConnector,
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
+    ReqwestConnector,
 };
 use object_store::path::PathPart;
 
 #[derive(Debug)]
-pub(super) struct TolerantListings;
+pub(super) struct Tolerant;
 
-impl HttpConnector for TolerantListings {
+impl HttpConnector for Tolerant {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
         Ok(HttpClient::new(Mending(ReqwestConnector::default().connect(options)?)))
     }
@@ -31,7 +35,12 @@ impl HttpService for Mending {
             "comp=list" => Some("<Name>"),
             _ => None,
         });
-        let response = self.0.execute(request).await?;
+        let response = self.0.execute(request).await.map_err(|error| match error.kind() {
+            HttpErrorKind::Interrupted | HttpErrorKind::Unknown => {
+                HttpError::new(HttpErrorKind::Request, error)
+            }
+            _ => error,
+        })?;
         let Some(tag) = tag else { return Ok(response) };
         let (parts, body) = response.into_parts();
         let page = mend(&String::from_utf8_lossy(&body.bytes().await?), tag);
