@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use rdkafka::config::FromClientConfigAndContext;
 use rdkafka::consumer::{Consumer, ConsumerContext, StreamConsumer};
@@ -22,6 +23,8 @@ const MIRROR_NEEDS: [(&str, &str); 5] = [
     ("enable.auto.commit", "false"),
     ("allow.auto.create.topics", "false"),
 ];
+
+const QUESTIONS_AT_ONCE: usize = 16;
 
 pub(super) const SILENCE: &str = "no answer within --timeout";
 
@@ -135,17 +138,14 @@ impl Source {
         partition_count(&self.ask(ask).await?)
     }
 
-    /// Where each partition begins, or where its committed records end.
-    pub async fn bounds(&self, partitions: i32, bound: Offset) -> Result<Vec<i64>> {
-        let question = self.list((0..partitions).map(|partition| (partition, bound)))?;
-        let answer = self.ask(|consumer, wait| consumer.offsets_for_times(question, wait)).await?;
-        let elements = answer.elements();
-        let offsets = elements.iter().map(|element| {
-            element.error().map_err(|error| self.failure(error))?;
-            let offset = element.offset().to_raw().filter(|offset| *offset >= 0);
-            offset.ok_or_else(|| self.failure("the broker did not tell a partition's offsets"))
+    /// Where each partition begins, and where its committed records end. Each is asked about alone,
+    /// since the mock cluster in Debian's `kcat` garbles an answer about several.
+    pub async fn bounds(&self, partitions: i32) -> Result<Vec<(i64, i64)>> {
+        let questions = (0..partitions).map(|partition| {
+            let topic = self.topic.clone();
+            self.ask(move |consumer, wait| consumer.fetch_watermarks(&topic, partition, wait))
         });
-        offsets.collect()
+        futures::stream::iter(questions).buffered(QUESTIONS_AT_ONCE).try_collect().await
     }
 
     pub fn assign(&self, starts: impl Iterator<Item = (i32, Offset)>) -> Result<()> {

@@ -7,9 +7,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rdkafka::Message;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
-use rdkafka::{Message, Offset};
 use serde::Serialize;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 use tokio_util::sync::CancellationToken;
@@ -245,10 +245,8 @@ impl Session {
             let partition = used.partition();
             return Err(diverged(format!("Kafka has no partition {partition}, but the store has")));
         }
-        let begins = source.bounds(count, Offset::Beginning).await?;
-        let ends = source.bounds(count, Offset::End).await?;
         let mut places = Vec::new();
-        for (snapshot, bounds) in mirrored.iter().zip(begins.into_iter().zip(ends)) {
+        for (snapshot, bounds) in mirrored.iter().zip(source.bounds(count).await?) {
             places.push(Place::find(&topic, snapshot, bounds, options.skip_lost).await?);
         }
         source.assign((0..).zip(places.iter().map(Place::start)))?;
