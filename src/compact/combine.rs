@@ -16,7 +16,9 @@ impl Topic {
         let undo = snapshot.undo_span(self.store().now(), self.settings());
         let is_small = |segment: &Segment| segment.bytes < self.settings().segment_bytes() / 2;
         let joinable = |a: &Segment, b: &Segment| {
-            is_small(a) && is_small(b) && undo.is_none_or(|(first, last)| b.last_offset < first || a.first_offset > last)
+            is_small(a)
+                && is_small(b)
+                && undo.is_none_or(|(first, last)| b.last_offset < first || a.first_offset > last)
         };
         let mut end = 0;
         let runs = snapshot.segments().chunk_by(joinable).filter_map(|mut run| {
@@ -44,7 +46,11 @@ impl Topic {
         }
         let now = topic.store().now();
         let mut view = topic.view(&snapshot, now);
-        topic.combinable(&snapshot).into_iter().flatten().for_each(|part| view.parts[part].edited = true);
+        topic
+            .combinable(&snapshot)
+            .into_iter()
+            .flatten()
+            .for_each(|part| view.parts[part].edited = true);
         let pass = Pass { now, housekeeping: true, ..topic.rewrite(&snapshot, &view).await? };
         topic.commit_pass(&snapshot, pass).await
     }

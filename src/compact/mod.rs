@@ -42,7 +42,9 @@ impl Topic {
     /// their pass, and the first error is returned. It is always safe to call again.
     pub async fn compact(&self, options: CompactOptions) -> Result<Report> {
         if options.policy.is_some() && !options.dry_run {
-            return Err(Error::invalid("another policy can only be tried in a dry run; `topic alter --policy` sets one"));
+            return Err(Error::invalid(
+                "another policy can only be tried in a dry run; `topic alter --policy` sets one",
+            ));
         }
         let objects = self.store().objects().metered();
         let topic = self.with_store(&self.store().clone().with_objects(objects.clone()));
@@ -53,8 +55,13 @@ impl Topic {
             loop {
                 match topic.pass(partition, &options, &mut planned).await {
                     Ok(done) => report.add(done),
-                    Err(error) if error.kind() == ErrorKind::Conflict && attempts.next().is_some() => continue,
-                    Err(error) => failures.push(error.at(format!("topic {}, partition {partition}", self.name()))),
+                    Err(error)
+                        if error.kind() == ErrorKind::Conflict && attempts.next().is_some() =>
+                    {
+                        continue;
+                    }
+                    Err(error) => failures
+                        .push(error.at(format!("topic {}, partition {partition}", self.name()))),
                 }
                 break;
             }
@@ -65,12 +72,22 @@ impl Topic {
             Some((error, [])) if report.committed == 0 => Err(error.clone()),
             Some((error, others)) => {
                 let (failed, committed) = (others.len() + 1, report.committed);
-                Err(Error::new(error.kind(), format!("{error} (partitions that failed: {failed}; that were compacted: {committed})")))
+                Err(Error::new(
+                    error.kind(),
+                    format!(
+                        "{error} (partitions that failed: {failed}; that were compacted: {committed})"
+                    ),
+                ))
             }
         }
     }
 
-    async fn pass(&self, partition: i32, options: &CompactOptions, planned: &mut Planned) -> Result<Report> {
+    async fn pass(
+        &self,
+        partition: i32,
+        options: &CompactOptions,
+        planned: &mut Planned,
+    ) -> Result<Report> {
         let (topic, snapshot) = self.begin(partition).await?;
         if options.unless_paused && topic.settings().paused() {
             return Ok(Report::default());
@@ -83,9 +100,13 @@ impl Topic {
         let (_, program) = match planned {
             Some(planned) => planned,
             none => {
-                let policy = options.policy.as_ref().map(Policy::source).or(topic.config().policy.clone());
+                let policy =
+                    options.policy.as_ref().map(Policy::source).or(topic.config().policy.clone());
                 let config = TopicConfig { policy, ..topic.config().clone() };
-                none.insert((topic.clone(), Program::new(topic.store(), &config, topic.settings(), now)?))
+                none.insert((
+                    topic.clone(),
+                    Program::new(topic.store(), &config, topic.settings(), now)?,
+                ))
             }
         };
         let before = topic.view(&snapshot, now);
@@ -103,7 +124,10 @@ impl Topic {
             cursors_past: applied.cursors_past,
             ..topic.rewrite(&snapshot, &applied.view).await?
         };
-        let untouched = snapshot.segments().iter().filter(|segment| pass.replaced.binary_search(&segment.path).is_err());
+        let untouched = snapshot
+            .segments()
+            .iter()
+            .filter(|segment| pass.replaced.binary_search(&segment.path).is_err());
         report.bytes_after = untouched.chain(&pass.written).map(|segment| segment.bytes).sum();
         report.committed = topic.commit_pass(&snapshot, pass).await?.into();
         Ok(report)

@@ -102,7 +102,10 @@ impl Report {
         }
         set_aside.sort_unstable();
         set_aside.dedup();
-        let segments = |test: fn(&Part) -> bool| applied.view.parts.iter().filter(|part| part.segment().is_some() && test(part)).count() as u64;
+        let segments = |test: fn(&Part) -> bool| {
+            applied.view.parts.iter().filter(|part| part.segment().is_some() && test(part)).count()
+                as u64
+        };
         Ok(Self {
             records_before: before.records(),
             records_after: applied.view.records(),
@@ -112,7 +115,9 @@ impl Report {
             segments_dropped: segments(|part| part.records == 0),
             bytes_before: before.parts.iter().map(Part::bytes).sum(),
             bytes_after: applied.view.parts.iter().map(Part::bytes).sum(),
-            first_set_aside: set_aside.first().map(|&offset| Place { partition: before.partition, offset }),
+            first_set_aside: set_aside
+                .first()
+                .map(|&offset| Place { partition: before.partition, offset }),
             statements,
             ..Self::default()
         })
@@ -163,10 +168,17 @@ async fn only_in(view: &View, other: &View) -> Result<Vec<i64>> {
         }
         Ok::<_, crate::Error>(offsets)
     };
-    let has_more = |&index: &usize| view.parts[index].records > other.parts.get(index).map_or(0, |part| part.records);
+    let has_more = |&index: &usize| {
+        view.parts[index].records > other.parts.get(index).map_or(0, |part| part.records)
+    };
     let Some(index) = (0..view.parts.len()).find(has_more) else { return Ok(Vec::new()) };
-    let (all, others) = (offsets(view.parts.get(index)).await?, offsets(other.parts.get(index)).await?);
-    Ok(all.into_iter().filter(|offset| others.binary_search(offset).is_err()).take(SAMPLES).collect())
+    let (all, others) =
+        (offsets(view.parts.get(index)).await?, offsets(other.parts.get(index)).await?);
+    Ok(all
+        .into_iter()
+        .filter(|offset| others.binary_search(offset).is_err())
+        .take(SAMPLES)
+        .collect())
 }
 
 async fn samples(before: &View, step: &Step) -> Result<Vec<Sample>> {
@@ -181,31 +193,77 @@ async fn samples(before: &View, step: &Step) -> Result<Vec<Sample>> {
     let mut samples = Vec::new();
     for (fate, view, offsets) in wanted {
         let records = Shown::all(&view.records_at(&offsets).await?);
-        samples.extend(records.into_iter().map(|record| Sample { fate, partition: view.partition, record }));
+        samples.extend(records.into_iter().map(|record| Sample {
+            fate,
+            partition: view.partition,
+            record,
+        }));
     }
     Ok(samples)
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { topic, records_before, records_after, segments_untouched, segments_rewritten, segments_dropped, .. } = self;
-        let [before, after, saved] = [self.bytes_before, self.bytes_after, self.bytes_saved].map(ByteSize);
+        let Self {
+            topic,
+            records_before,
+            records_after,
+            segments_untouched,
+            segments_rewritten,
+            segments_dropped,
+            ..
+        } = self;
+        let [before, after, saved] =
+            [self.bytes_before, self.bytes_after, self.bytes_saved].map(ByteSize);
         if self.dry_run {
-            for Effect { statement, line, kind, path, kept, changed, dropped, inserted, set_aside, samples } in &self.statements {
+            for Effect {
+                statement,
+                line,
+                kind,
+                path,
+                kept,
+                changed,
+                dropped,
+                inserted,
+                set_aside,
+                samples,
+            } in &self.statements
+            {
                 writeln!(f, "statement {statement}, line {line}: {kind} ({path})")?;
-                writeln!(f, "  would keep {kept}, change {changed}, drop {dropped}, insert {inserted}, set aside {set_aside}")?;
-                samples.iter().try_for_each(|s| writeln!(f, "  {}: partition {}, {}", s.fate, s.partition, s.record))?;
+                writeln!(
+                    f,
+                    "  would keep {kept}, change {changed}, drop {dropped}, insert {inserted}, set aside {set_aside}"
+                )?;
+                samples.iter().try_for_each(|s| {
+                    writeln!(f, "  {}: partition {}, {}", s.fate, s.partition, s.record)
+                })?;
             }
-            write!(f, "dry run of {topic}: {records_before} records would become {records_after}, saving about {saved} of {before}")?;
+            write!(
+                f,
+                "dry run of {topic}: {records_before} records would become {records_after}, saving about {saved} of {before}"
+            )?;
         } else {
-            write!(f, "compacted {topic}: {records_before} records became {records_after}, and {before} became {after}")?;
+            write!(
+                f,
+                "compacted {topic}: {records_before} records became {records_after}, and {before} became {after}"
+            )?;
         }
-        write!(f, "\nsegments: {segments_untouched} untouched, {segments_rewritten} rewritten, {segments_dropped} dropped")?;
+        write!(
+            f,
+            "\nsegments: {segments_untouched} untouched, {segments_rewritten} rewritten, {segments_dropped} dropped"
+        )?;
         if let Some(Place { partition, offset }) = self.first_set_aside {
-            write!(f, "\nset aside: {} that did not decode, the first at partition {partition}, offset {offset}", self.set_aside)?;
+            write!(
+                f,
+                "\nset aside: {} that did not decode, the first at partition {partition}, offset {offset}",
+                self.set_aside
+            )?;
         }
         if self.statements.is_empty() {
-            write!(f, "\nthe topic has no policy, so it keeps everything; `lithify topic alter {topic} --policy compact` sets one")?;
+            write!(
+                f,
+                "\nthe topic has no policy, so it keeps everything; `lithify topic alter {topic} --policy compact` sets one"
+            )?;
         }
         Ok(())
     }

@@ -56,7 +56,8 @@ impl Topic {
         let replaced = view.parts.iter().filter(|part| part.edited).filter_map(Part::segment);
         let mut replaced: Vec<_> = replaced.map(|segment| segment.path.clone()).collect();
         replaced.sort();
-        let (written, inserts) = (writer.finish().await?, Some(concat_batches(&record_schema(), &inserts)?));
+        let (written, inserts) =
+            (writer.finish().await?, Some(concat_batches(&record_schema(), &inserts)?));
         Ok(Pass { replaced, written, inserts, ..Pass::default() })
     }
 }

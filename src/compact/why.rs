@@ -28,14 +28,24 @@ pub(crate) struct Fate {
 impl Fate {
     fn decide(&mut self, fate: &'static str, step: &Step, reason: &str) {
         let statement = &step.statement;
-        (self.fate, self.statement, self.line) = (fate, Some(statement.number), Some(statement.line));
-        self.reason = format!("{reason} statement {}, the {} on line {}", statement.number, statement.kind(), statement.line);
+        (self.fate, self.statement, self.line) =
+            (fate, Some(statement.number), Some(statement.line));
+        self.reason = format!(
+            "{reason} statement {}, the {} on line {}",
+            statement.number,
+            statement.kind(),
+            statement.line
+        );
     }
 }
 
 impl fmt::Display for Fate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "partition {}, {}\n  {}: {}", self.partition, self.record, self.fate, self.reason)?;
+        write!(
+            f,
+            "partition {}, {}\n  {}: {}",
+            self.partition, self.record, self.fate, self.reason
+        )?;
         self.becomes.iter().try_for_each(|record| write!(f, "\n  becomes {}", record.value()))
     }
 }
@@ -44,7 +54,8 @@ async fn offsets_of(view: &View, key: &[u8]) -> Result<Vec<i64>> {
     let mut offsets = Vec::new();
     for (_, run) in view.runs(|part| part.records > 0).await? {
         let keys = run.read(&[Column::Key], &run.live).await?;
-        let matches = keys.column(0).as_binary_view().iter().map(|other| other == Some(key)).collect();
+        let matches =
+            keys.column(0).as_binary_view().iter().map(|other| other == Some(key)).collect();
         offsets.extend(run.offsets_of(&scatter(&run.live, 0, &matches)).await?);
     }
     Ok(offsets)
@@ -61,30 +72,71 @@ impl Topic {
             if offsets.is_empty() {
                 continue;
             }
-            let undecided = |record| Fate { partition, record, fate: "kept", statement: None, line: None, reason: "no statement removes it".into(), becomes: None };
-            let mut fates: Vec<_> = Shown::all(&view.records_at(&offsets).await?).into_iter().map(undecided).collect();
-            let applied = program.apply(view, Mode::Pass).await.map_err(|error| error.at(format!("partition {partition}")))?;
+            let undecided = |record| Fate {
+                partition,
+                record,
+                fate: "kept",
+                statement: None,
+                line: None,
+                reason: "no statement removes it".into(),
+                becomes: None,
+            };
+            let mut fates: Vec<_> =
+                Shown::all(&view.records_at(&offsets).await?).into_iter().map(undecided).collect();
+            let applied = program
+                .apply(view, Mode::Pass)
+                .await
+                .map_err(|error| error.at(format!("partition {partition}")))?;
             for step in &applied.steps {
                 let kind = step.statement.kind();
                 if kind == "insert" {
-                    offsets = offsets.into_iter().chain(offsets_of(&step.view, key).await?).collect::<std::collections::BTreeSet<_>>().into_iter().collect();
+                    offsets = offsets
+                        .into_iter()
+                        .chain(offsets_of(&step.view, key).await?)
+                        .collect::<std::collections::BTreeSet<_>>()
+                        .into_iter()
+                        .collect();
                 }
                 let after = Shown::all(&step.view.records_at(&offsets).await?);
-                for record in after.iter().filter(|record| fates.last().is_some_and(|last| record.offset > last.record.offset)).cloned().collect::<Vec<_>>() {
+                for record in after
+                    .iter()
+                    .filter(|record| {
+                        fates.last().is_some_and(|last| record.offset > last.record.offset)
+                    })
+                    .cloned()
+                    .collect::<Vec<_>>()
+                {
                     fates.push_mut(undecided(record)).decide("inserted", step, "by");
                 }
-                for fate in fates.iter_mut().filter(|fate| !matches!(fate.fate, "dropped" | "merged")) {
+                for fate in
+                    fates.iter_mut().filter(|fate| !matches!(fate.fate, "dropped" | "merged"))
+                {
                     let offset = fate.record.offset;
-                    match after.binary_search_by_key(&offset, |record| record.offset).map(|at| &after[at]) {
-                        Err(_) => fate.decide(if kind == "merge" { "merged" } else { "dropped" }, step, "removed by"),
+                    match after
+                        .binary_search_by_key(&offset, |record| record.offset)
+                        .map(|at| &after[at])
+                    {
+                        Err(_) => fate.decide(
+                            if kind == "merge" { "merged" } else { "dropped" },
+                            step,
+                            "removed by",
+                        ),
                         Ok(record) if record != fate.becomes.as_ref().unwrap_or(&fate.record) => {
                             fate.becomes = Some(record.clone());
                             fate.decide("changed", step, "rewritten by");
                         }
                         Ok(_) if fate.fate != "kept" => {}
-                        Ok(_) if step.set_aside.binary_search(&offset).is_ok() => fate.decide("set aside", step, "its value does not decode for"),
-                        Ok(_) if offset >= step.end => fate.decide("kept", step, "min.compaction.lag.ms or a cursor hides it from"),
-                        Ok(_) if matches!(kind, "keep" | "merge") => fate.decide("kept", step, "returned by"),
+                        Ok(_) if step.set_aside.binary_search(&offset).is_ok() => {
+                            fate.decide("set aside", step, "its value does not decode for")
+                        }
+                        Ok(_) if offset >= step.end => fate.decide(
+                            "kept",
+                            step,
+                            "min.compaction.lag.ms or a cursor hides it from",
+                        ),
+                        Ok(_) if matches!(kind, "keep" | "merge") => {
+                            fate.decide("kept", step, "returned by")
+                        }
                         Ok(_) => {}
                     }
                 }

@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::program::{self, PARTITIONS, Program};
 use super::Policy;
+use super::program::{self, PARTITIONS, Program};
 use crate::log::{Settings, Store, Topic, TopicConfig};
 use crate::sql::Schema;
 use crate::{Error, Result};
@@ -36,13 +36,20 @@ pub struct TopicOptions {
 impl TopicOptions {
     /// The same options with the policy loaded and the schema in its usual spelling.
     pub(super) fn resolved(mut self) -> Result<Self> {
-        for (_, spec) in self.set.extract_if(.., |(name, _)| name == CLEANUP_POLICY).collect::<Vec<_>>() {
+        for (_, spec) in
+            self.set.extract_if(.., |(name, _)| name == CLEANUP_POLICY).collect::<Vec<_>>()
+        {
             let policy = Policy::load(spec.trim_matches(['[', ']']))?;
             if self.policy.replace(policy.clone()).is_some_and(|other| other != policy) {
-                return Err(Error::invalid(format!("two policies were given: {CLEANUP_POLICY} means --policy")));
+                return Err(Error::invalid(format!(
+                    "two policies were given: {CLEANUP_POLICY} means --policy"
+                )));
             }
         }
-        self.schema = self.schema.map(|text| Schema::parse(&text).map(|schema| schema.to_string())).transpose()?;
+        self.schema = self
+            .schema
+            .map(|text| Schema::parse(&text).map(|schema| schema.to_string()))
+            .transpose()?;
         self.set.iter().try_for_each(|(name, value)| Settings::validate(name, value))?;
         Ok(self)
     }
@@ -56,12 +63,29 @@ impl TopicOptions {
     }
 
     /// Refuses names that nothing knows, and warns of those that this policy ignores.
-    pub(super) fn vet_settings(&self, before: &TopicConfig, after: &TopicConfig) -> Result<Vec<String>> {
+    pub(super) fn vet_settings(
+        &self,
+        before: &TopicConfig,
+        after: &TopicConfig,
+    ) -> Result<Vec<String>> {
         let read = settings_read(after)?;
-        let unset = self.unset.iter().filter(|name| *name != CLEANUP_POLICY && !before.settings.contains_key(*name));
-        self.set.iter().map(|(name, _)| name).chain(unset).try_for_each(|name| known(name, &read))?;
-        let ignored = self.set.iter().map(|(name, _)| name).filter(|name| FOR_POLICIES.contains(&name.as_str()) && !read.contains(*name));
-        let policy = after.policy.as_ref().map_or("a topic without a policy".into(), |policy| format!("the policy {}", policy.name));
+        let unset = self
+            .unset
+            .iter()
+            .filter(|name| *name != CLEANUP_POLICY && !before.settings.contains_key(*name));
+        self.set
+            .iter()
+            .map(|(name, _)| name)
+            .chain(unset)
+            .try_for_each(|name| known(name, &read))?;
+        let ignored = self
+            .set
+            .iter()
+            .map(|(name, _)| name)
+            .filter(|name| FOR_POLICIES.contains(&name.as_str()) && !read.contains(*name));
+        let policy = after.policy.as_ref().map_or("a topic without a policy".into(), |policy| {
+            format!("the policy {}", policy.name)
+        });
         Ok(ignored.map(|name| format!("{name} has no effect: {policy} never reads it")).collect())
     }
 }
@@ -79,9 +103,9 @@ fn settings_read(config: &TopicConfig) -> Result<BTreeSet<String>> {
 fn known(name: &str, read: &BTreeSet<String>) -> Result<()> {
     let names = Settings::built_in_names().map(String::from).chain(read.iter().cloned());
     match names.min_by_key(|known| strsim::damerau_levenshtein(known, name)) {
-        Some(nearest) if nearest != name => {
-            Err(Error::invalid(format!("{name:?} is not a setting, and no policy here reads it; the nearest is {nearest}")))
-        }
+        Some(nearest) if nearest != name => Err(Error::invalid(format!(
+            "{name:?} is not a setting, and no policy here reads it; the nearest is {nearest}"
+        ))),
         _ => Ok(()),
     }
 }
@@ -91,15 +115,26 @@ impl Store {
     ///
     /// Fails with [`ErrorKind::AlreadyExists`](crate::ErrorKind::AlreadyExists) if the name is
     /// taken. A name has 1 to 249 of the characters `A-Z a-z 0-9 . _ -`, and is not `.` or `..`.
-    pub async fn create_topic(&self, name: &str, options: TopicOptions) -> Result<(Topic, Vec<String>)> {
-        let (options, blank) = (options.resolved()?, TopicConfig { partitions: 1, ..TopicConfig::default() });
+    pub async fn create_topic(
+        &self,
+        name: &str,
+        options: TopicOptions,
+    ) -> Result<(Topic, Vec<String>)> {
+        let (options, blank) =
+            (options.resolved()?, TopicConfig { partitions: 1, ..TopicConfig::default() });
         let mut config = blank.clone();
         options.apply(&mut config);
         let warnings = self.vet(&options, &blank, &config, None).await?;
         Ok((self.insert_topic(name, config).await?, warnings))
     }
 
-    async fn vet(&self, options: &TopicOptions, before: &TopicConfig, after: &TopicConfig, topic: Option<&Topic>) -> Result<Vec<String>> {
+    async fn vet(
+        &self,
+        options: &TopicOptions,
+        before: &TopicConfig,
+        after: &TopicConfig,
+        topic: Option<&Topic>,
+    ) -> Result<Vec<String>> {
         let mut warnings = options.vet_settings(before, after)?;
         if after.policy.is_none() {
             return Ok(warnings);
@@ -109,7 +144,9 @@ impl Store {
         if !options.unchecked && (options.policy.is_some() || after.schema != before.schema) {
             let verdict = self.check(after, &settings, topic).await?;
             if !verdict.ok {
-                return Err(Error::sql(format!("{verdict}\nNothing was changed. --unchecked sets the policy all the same.")));
+                return Err(Error::sql(format!(
+                    "{verdict}\nNothing was changed. --unchecked sets the policy all the same."
+                )));
             }
             warnings.extend(verdict.warnings);
         }
@@ -118,26 +155,47 @@ impl Store {
 
     /// Changes the settings that topics have unless they set their own. No pass that began under
     /// the old ones commits once this has returned. Returns warnings.
-    pub async fn set_defaults(&self, set: &[(String, String)], unset: &[String]) -> Result<Vec<String>> {
+    pub async fn set_defaults(
+        &self,
+        set: &[(String, String)],
+        unset: &[String],
+    ) -> Result<Vec<String>> {
         if set.iter().any(|(name, _)| name == CLEANUP_POLICY) {
-            return Err(Error::invalid("a store has no default policy, since a policy deletes: give each topic its own with --policy"));
+            return Err(Error::invalid(
+                "a store has no default policy, since a policy deletes: give each topic its own with --policy",
+            ));
         }
         let topics = self.topics().await?;
-        let in_use: BTreeSet<_> = topics.iter().flat_map(|topic| settings_read(topic.config()).unwrap_or_default()).collect();
+        let in_use: BTreeSet<_> = topics
+            .iter()
+            .flat_map(|topic| settings_read(topic.config()).unwrap_or_default())
+            .collect();
         let mut read = in_use.clone();
         for (name, _, text) in Policy::built_ins() {
-            read.extend(settings_read(&TopicConfig { policy: Some(Policy::from_sql(name, text).0), ..TopicConfig::default() })?);
+            read.extend(settings_read(&TopicConfig {
+                policy: Some(Policy::from_sql(name, text).0),
+                ..TopicConfig::default()
+            })?);
         }
         let current = self.defaults().await?;
-        unset.iter().filter(|name| !current.contains_key(*name)).try_for_each(|name| known(name, &read))?;
-        set.iter().try_for_each(|(name, value)| known(name, &read).and_then(|()| Settings::validate(name, value)))?;
+        unset
+            .iter()
+            .filter(|name| !current.contains_key(*name))
+            .try_for_each(|name| known(name, &read))?;
+        set.iter().try_for_each(|(name, value)| {
+            known(name, &read).and_then(|()| Settings::validate(name, value))
+        })?;
         self.update_defaults(|defaults| {
             change(defaults, set, unset);
             Ok(())
         })
         .await?;
-        let unread = set.iter().map(|(name, _)| name).filter(|name| FOR_POLICIES.contains(&name.as_str()) && !topics.is_empty() && !in_use.contains(*name));
-        Ok(unread.map(|name| format!("{name} has no effect yet: no topic's policy reads it")).collect())
+        let unread = set.iter().map(|(name, _)| name).filter(|name| {
+            FOR_POLICIES.contains(&name.as_str()) && !topics.is_empty() && !in_use.contains(*name)
+        });
+        Ok(unread
+            .map(|name| format!("{name} has no effect yet: no topic's policy reads it"))
+            .collect())
     }
 }
 
@@ -148,7 +206,8 @@ impl Topic {
         let (options, current) = (options.resolved()?, self.reload().await?);
         let mut config = current.config().clone();
         options.apply(&mut config);
-        let mut warnings = self.store().vet(&options, current.config(), &config, Some(&current)).await?;
+        let mut warnings =
+            self.store().vet(&options, current.config(), &config, Some(&current)).await?;
         if config.partitions > current.partitions() {
             warnings.push("keys move to other partitions now: a key's new records will not compact or delete its old ones".into());
         }

@@ -40,7 +40,9 @@ struct Timer {
 }
 
 fn constant_instant(expr: &Expr) -> Option<i64> {
-    let bounds = Facts(&View::default(), &Stats::default()).bounds(expr).filter(|b| b.instant && matches!(expr, Expr::Literal(..)))?;
+    let bounds = Facts(&View::default(), &Stats::default())
+        .bounds(expr)
+        .filter(|b| b.instant && matches!(expr, Expr::Literal(..)))?;
     Some((bounds.range?.0 / NANOS_PER_MILLI) as i64)
 }
 
@@ -53,24 +55,32 @@ fn timers(statement: &Statement) -> Result<Vec<Timer>> {
             let known = timers.len();
             expr.apply(|expr| {
                 if let Expr::BinaryExpr(test) = expr
-                    && matches!(test.op, Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq)
+                    && matches!(
+                        test.op,
+                        Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq
+                    )
                 {
                     for (instant, limit) in [(&test.left, &test.right), (&test.right, &test.left)] {
                         timers.extend(constant_instant(limit).map(|limit| Timer {
                             instant: (**instant).clone(),
                             duration: limit.saturating_neg(),
                             conditions: Vec::new(),
-                            waits_for_cursors: statement.mentions(&["cursors"]) || statement.purges(),
+                            waits_for_cursors: statement.mentions(&["cursors"])
+                                || statement.purges(),
                         }));
                     }
                 }
                 Ok(TreeNodeRecursion::Continue)
             })?;
-            conditions.extend((timers.len() == known && messages_of(node).is_some()).then(|| expr.clone()));
+            conditions.extend(
+                (timers.len() == known && messages_of(node).is_some()).then(|| expr.clone()),
+            );
             Ok(TreeNodeRecursion::Continue)
         })?;
         if matches!(statement.kind, Kind::Delete) {
-            timers[found_before..].iter_mut().for_each(|timer| timer.conditions = conditions.clone());
+            timers[found_before..]
+                .iter_mut()
+                .for_each(|timer| timer.conditions = conditions.clone());
         }
         Ok(TreeNodeRecursion::Continue)
     })?;
@@ -82,16 +92,28 @@ impl Timer {
     fn next(&self, view: &View, stats: &Stats, passed: i64, cursor_expiry: i64) -> Option<i64> {
         let facts = Facts(view, stats);
         facts.judge(&self.conditions).true_.then_some(())?;
-        let (earliest, latest) = facts.bounds(&self.instant).or_else(|| facts.bounds(&ident("timestamp")))?.range?;
-        let flips = |instant: i128| ((instant / NANOS_PER_MILLI) as i64).saturating_add(self.duration);
+        let (earliest, latest) =
+            facts.bounds(&self.instant).or_else(|| facts.bounds(&ident("timestamp")))?.range?;
+        let flips =
+            |instant: i128| ((instant / NANOS_PER_MILLI) as i64).saturating_add(self.duration);
         let (first, last) = (flips(earliest), flips(latest));
         // The cursor that stood in these records at the last pass, and has not moved since.
-        let holding = view.cursors.iter().filter(|cursor| cursor.1 <= stats.first_offset || cursor.1 <= stats.last_offset && cursor.2 < passed);
-        let released = holding.map(|cursor| cursor.2.saturating_add(cursor_expiry).saturating_add(1)).max().filter(|_| self.waits_for_cursors);
+        let holding = view.cursors.iter().filter(|cursor| {
+            cursor.1 <= stats.first_offset || cursor.1 <= stats.last_offset && cursor.2 < passed
+        });
+        let released = holding
+            .map(|cursor| cursor.2.saturating_add(cursor_expiry).saturating_add(1))
+            .max()
+            .filter(|_| self.waits_for_cursors);
         if last >= passed {
             let paused = passed.saturating_add(LONGEST_PAUSE.min(self.duration / 10));
-            let held_whole = view.slowest_cursor().is_some_and(|cursor| cursor <= stats.first_offset);
-            return Some(first.max(paused.min(last)).max(released.filter(|_| held_whole).unwrap_or(i64::MIN)));
+            let held_whole =
+                view.slowest_cursor().is_some_and(|cursor| cursor <= stats.first_offset);
+            return Some(
+                first
+                    .max(paused.min(last))
+                    .max(released.filter(|_| held_whole).unwrap_or(i64::MIN)),
+            );
         }
         // Markers that outlived their time were held back.
         let moved = view.cursors.iter().any(|cursor| cursor.2 >= passed);
@@ -101,9 +123,11 @@ impl Timer {
 
 impl Topic {
     fn timetable(&self) -> Result<Arc<Timetable>> {
-        static CACHE: LazyLock<Mutex<HashMap<String, Arc<Timetable>>>> = LazyLock::new(Mutex::default);
+        static CACHE: LazyLock<Mutex<HashMap<String, Arc<Timetable>>>> =
+            LazyLock::new(Mutex::default);
         let config = self.config();
-        let key = format!("{:?}", (&config.policy, &config.schema, config.partitions, self.settings()));
+        let key =
+            format!("{:?}", (&config.policy, &config.schema, config.partitions, self.settings()));
         if let Some(known) = CACHE.lock().get(&key) {
             return Ok(known.clone());
         }
@@ -111,9 +135,13 @@ impl Topic {
         let nowhere = Store::new(Arc::new(object_store::memory::InMemory::new())).with_threads(1);
         let program = Program::new(&nowhere, config, self.settings(), 0)?;
         let mut timetable = Timetable { program, timers: Vec::new(), opaque: false };
-        for statement in timetable.program.statements.iter().filter(|statement| statement.reads_the_clock()) {
+        for statement in
+            timetable.program.statements.iter().filter(|statement| statement.reads_the_clock())
+        {
             let found = timers(statement)?;
-            timetable.opaque |= found.is_empty() && !statement.mentions(&["ago"]) && !table_scans(&statement.plan)?.is_empty();
+            timetable.opaque |= found.is_empty()
+                && !statement.mentions(&["ago"])
+                && !table_scans(&statement.plan)?.is_empty();
             timetable.timers.extend(found);
         }
         let mut cache = CACHE.lock();
@@ -125,7 +153,12 @@ impl Topic {
 
     /// Whether the policy has a keep or a merge.
     pub(crate) fn cleans(&self) -> Result<bool> {
-        Ok(self.timetable()?.program.statements.iter().any(|s| matches!(s.kind, Kind::Keep | Kind::Merge(_))))
+        Ok(self
+            .timetable()?
+            .program
+            .statements
+            .iter()
+            .any(|s| matches!(s.kind, Kind::Keep | Kind::Merge(_))))
     }
 
     pub(crate) fn merges(&self) -> Result<bool> {
@@ -138,17 +171,32 @@ impl Topic {
         let (timetable, settings, now) = (self.timetable()?, self.settings(), self.store().now());
         let view = View::of(snapshot, self.store().objects(), snapshot.live_cursors(now, settings));
         let passed = snapshot.last_pass_at().filter(|_| !snapshot.reconfigured());
-        let next = |timer: &Timer| view.parts.iter().filter_map(|part| timer.next(&view, &part.stats, passed.unwrap_or(i64::MIN), settings.cursor_expiry())).min();
+        let next = |timer: &Timer| {
+            view.parts
+                .iter()
+                .filter_map(|part| {
+                    timer.next(
+                        &view,
+                        &part.stats,
+                        passed.unwrap_or(i64::MIN),
+                        settings.cursor_expiry(),
+                    )
+                })
+                .min()
+        };
         let mut due: Vec<_> = timetable.timers.iter().filter_map(next).collect();
         if timetable.opaque && !view.parts.is_empty() {
             due.push(passed.map_or(now, |passed| passed.saturating_add(12 * LONGEST_PAUSE)));
         }
         for statement in &timetable.program.statements {
-            let by_size = statement.is_retention() && !statement.mentions(&["timestamp", "appended_at"]) && !statement.reads_the_clock();
+            let by_size = statement.is_retention()
+                && !statement.mentions(&["timestamp", "appended_at"])
+                && !statement.reads_the_clock();
             if by_size && table_scans(&statement.plan)?.len() == 1 {
                 let source = Source::new(self.store(), MESSAGES, vec![view.clone()]);
                 let sources = Sources::one(MESSAGES, Arc::new(source));
-                let plan = timetable.program.engine.specialize(statement.plan.clone(), &sources).await?;
+                let plan =
+                    timetable.program.engine.specialize(statement.plan.clone(), &sources).await?;
                 due.extend((!matches!(plan, LogicalPlan::EmptyRelation(_))).then_some(now));
             }
         }

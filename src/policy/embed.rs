@@ -8,7 +8,9 @@ use datafusion::catalog::{MemorySchemaProvider, Session, TableProvider};
 use datafusion::common::TableReference;
 use datafusion::error::Result as DfResult;
 use datafusion::logical_expr::expr_rewriter::unnormalize_col;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableProviderFilterPushDown, TableType};
+use datafusion::logical_expr::{
+    Expr, LogicalPlan, LogicalPlanBuilder, TableProviderFilterPushDown, TableType,
+};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::SessionContext;
 
@@ -38,10 +40,15 @@ fn plan(topic: &Topic, table: Table) -> Result<(Catalog, LogicalPlan)> {
     catalog.add("topic".into(), topic, table)?;
     let mut columns = "*".to_owned();
     if let (Table::Log, Some(schema)) = (table, &topic.config().schema) {
-        let fields = Schema::parse(schema)?.fields().iter().map(|field| {
-            format!("body->\"{0}\" AS \"{0}\"", field.name().replace('"', "\"\""))
-        }).collect::<Vec<_>>();
-        columns += &format!(" REPLACE (CASE WHEN value IS NOT NULL THEN STRUCT({}) END AS body)", fields.join(", "));
+        let fields = Schema::parse(schema)?
+            .fields()
+            .iter()
+            .map(|field| format!("body->\"{0}\" AS \"{0}\"", field.name().replace('"', "\"\"")))
+            .collect::<Vec<_>>();
+        columns += &format!(
+            " REPLACE (CASE WHEN value IS NOT NULL THEN STRUCT({}) END AS body)",
+            fields.join(", ")
+        );
     }
     let plan = catalog.plan(&one_statement(&format!("SELECT {columns} FROM topic"), None)?)?;
     Ok((catalog, Engine::shown(plan)?))
@@ -57,19 +64,35 @@ impl TableProvider for Embedded {
         TableType::Base
     }
 
-    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> DfResult<Vec<TableProviderFilterPushDown>> {
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> DfResult<Vec<TableProviderFilterPushDown>> {
         // On other columns the caller's SQL and lithify's could differ in meaning.
-        let plain = |name: &str| self.schema.field_with_name(name).is_ok_and(|f| f.data_type().is_primitive() || f.data_type().is_binary());
-        let support = |filter: &&Expr| match filter.column_refs().iter().all(|column| plain(&column.name)) {
-            true => TableProviderFilterPushDown::Exact,
-            false => TableProviderFilterPushDown::Unsupported,
+        let plain = |name: &str| {
+            self.schema
+                .field_with_name(name)
+                .is_ok_and(|f| f.data_type().is_primitive() || f.data_type().is_binary())
         };
+        let support =
+            |filter: &&Expr| match filter.column_refs().iter().all(|column| plain(&column.name)) {
+                true => TableProviderFilterPushDown::Exact,
+                false => TableProviderFilterPushDown::Unsupported,
+            };
         Ok(filters.iter().map(support).collect())
     }
 
-    async fn scan(&self, _: &dyn Session, projection: Option<&Vec<usize>>, filters: &[Expr], limit: Option<usize>) -> DfResult<Arc<dyn ExecutionPlan>> {
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> DfResult<Arc<dyn ExecutionPlan>> {
         let (catalog, plan) = plan(&self.topic, self.table)?;
-        let mut plan = filters.iter().try_fold(LogicalPlanBuilder::new(plan), |plan, filter| plan.filter(unnormalize_col(filter.clone())))?;
+        let mut plan = filters.iter().try_fold(LogicalPlanBuilder::new(plan), |plan, filter| {
+            plan.filter(unnormalize_col(filter.clone()))
+        })?;
         if let Some(projection) = projection {
             plan = plan.select(projection.iter().copied())?;
         }
@@ -87,15 +110,24 @@ impl Store {
     /// as `body['field']`, or JSON text where there is no schema. For `->`, use [`Store::query`].
     pub async fn register(&self, context: &SessionContext) -> Result<()> {
         let name = context.state().config_options().catalog.default_catalog.clone();
-        let catalog = context.catalog(&name).ok_or_else(|| Error::invalid(format!("the context has no catalog {name}")))?;
+        let catalog = context
+            .catalog(&name)
+            .ok_or_else(|| Error::invalid(format!("the context has no catalog {name}")))?;
         if catalog.schema("state").is_none() {
             catalog.register_schema("state", Arc::new(MemorySchemaProvider::new()))?;
         }
         for topic in self.topics().await? {
-            let tables = [(TableReference::bare(topic.name()), Table::Log), (TableReference::partial("state", topic.name()), Table::State)];
+            let tables = [
+                (TableReference::bare(topic.name()), Table::Log),
+                (TableReference::partial("state", topic.name()), Table::State),
+            ];
             for (name, table) in tables {
                 context.deregister_table(name.clone())?;
-                context.register_table(name, Embedded::new(&topic, table).map_err(|error| error.at(format!("topic {}", topic.name())))?)?;
+                context.register_table(
+                    name,
+                    Embedded::new(&topic, table)
+                        .map_err(|error| error.at(format!("topic {}", topic.name())))?,
+                )?;
             }
         }
         functions::all().for_each(|function| context.register_udf((*function).clone()));

@@ -11,7 +11,8 @@ use datafusion::functions_aggregate::expr_fn::max;
 use datafusion::functions_aggregate::first_last::last_value;
 use datafusion::logical_expr::expr::NullTreatment;
 use datafusion::logical_expr::{
-    Aggregate, Distinct, DistinctOn, Expr, JoinType, LogicalPlan, LogicalPlanBuilder, SortExpr, Union, ident,
+    Aggregate, Distinct, DistinctOn, Expr, JoinType, LogicalPlan, LogicalPlanBuilder, SortExpr,
+    Union, ident,
 };
 
 use crate::sql::messages_of;
@@ -73,8 +74,10 @@ impl Tracer {
         match node {
             LogicalPlan::TableScan(_) if messages_of(node).is_some() => {
                 let copies = CARRIED.map(|name| ident(name).alias(carrier(name)));
-                let plan = LogicalPlanBuilder::new(node.clone()).project(columns(node).into_iter().chain(copies))?;
-                let origins = node.schema().fields().iter().map(|field| Some(field.name().clone())).collect();
+                let plan = LogicalPlanBuilder::new(node.clone())
+                    .project(columns(node).into_iter().chain(copies))?;
+                let origins =
+                    node.schema().fields().iter().map(|field| Some(field.name().clone())).collect();
                 Ok(Some(Traced { plan: plan.build()?, origins }))
             }
             LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate),
@@ -84,9 +87,14 @@ impl Tracer {
             LogicalPlan::Union(union) => self.union(union),
             LogicalPlan::Join(join) => {
                 use JoinType::*;
-                let left = matches!(join.join_type, Inner | Left | LeftSemi | LeftAnti | LeftMark).then_some(0);
-                let right = matches!(join.join_type, Inner | Right | RightSemi | RightAnti).then_some(1);
-                for side in if self.right_first { [right, left] } else { [left, right] }.into_iter().flatten() {
+                let left = matches!(join.join_type, Inner | Left | LeftSemi | LeftAnti | LeftMark)
+                    .then_some(0);
+                let right =
+                    matches!(join.join_type, Inner | Right | RightSemi | RightAnti).then_some(1);
+                for side in if self.right_first { [right, left] } else { [left, right] }
+                    .into_iter()
+                    .flatten()
+                {
                     if let Some(traced) = self.through(node, side)? {
                         return Ok(Some(traced));
                     }
@@ -112,15 +120,26 @@ impl Tracer {
         let of = |exprs: &[Expr]| exprs.iter().map(|expr| origin(expr, input, &origins)).collect();
         let (plan, origins) = match node {
             LogicalPlan::Projection(projection) => {
-                let plan = LogicalPlanBuilder::new(plan).project(with_carried(projection.expr.clone()))?;
+                let plan =
+                    LogicalPlanBuilder::new(plan).project(with_carried(projection.expr.clone()))?;
                 (plan.build()?, of(&projection.expr))
             }
             LogicalPlan::Distinct(Distinct::On(on)) => {
-                let select = datafusion::logical_expr::expr_rewriter::normalize_cols(with_carried(on.select_expr.clone()), &plan)?;
-                let rebuilt = DistinctOn::try_new(on.on_expr.clone(), select, on.sort_expr.clone(), Arc::new(plan))?;
+                let select = datafusion::logical_expr::expr_rewriter::normalize_cols(
+                    with_carried(on.select_expr.clone()),
+                    &plan,
+                )?;
+                let rebuilt = DistinctOn::try_new(
+                    on.on_expr.clone(),
+                    select,
+                    on.sort_expr.clone(),
+                    Arc::new(plan),
+                )?;
                 (LogicalPlan::Distinct(Distinct::On(rebuilt)), of(&on.select_expr))
             }
-            LogicalPlan::SubqueryAlias(_) => (node.with_new_exprs(Vec::new(), vec![plan])?, origins.clone()),
+            LogicalPlan::SubqueryAlias(_) => {
+                (node.with_new_exprs(Vec::new(), vec![plan])?, origins.clone())
+            }
             _ => {
                 let mut inputs: Vec<_> = node.inputs().into_iter().cloned().collect();
                 inputs[side] = plan;
@@ -128,10 +147,18 @@ impl Tracer {
                 // side, and not once it is unnested.
                 let passed = node.schema().iter().map(|(relation, field)| {
                     let mut below = input.schema().iter();
-                    let index = below.position(|(r, f)| r == relation && f.name() == field.name() && f.data_type() == field.data_type());
+                    let index = below.position(|(r, f)| {
+                        r == relation
+                            && f.name() == field.name()
+                            && f.data_type() == field.data_type()
+                    });
                     origins[index?].clone()
                 });
-                let exprs = if matches!(node, LogicalPlan::Unnest(_)) { Vec::new() } else { node.expressions() };
+                let exprs = if matches!(node, LogicalPlan::Unnest(_)) {
+                    Vec::new()
+                } else {
+                    node.expressions()
+                };
                 (node.with_new_exprs(exprs, inputs)?, passed.collect())
             }
         };
@@ -142,8 +169,16 @@ impl Tracer {
         let (mut inputs, mut common) = (Vec::new(), None::<Origins>);
         for input in &union.inputs {
             let Some(Traced { plan, origins }) = self.trace(input)? else { return Ok(None) };
-            inputs.push(Arc::new(LogicalPlanBuilder::new(plan).project(with_carried(columns(input)))?.build()?));
-            let agreed = |common: Origins| common.into_iter().zip(&origins).map(|(a, b)| a.filter(|a| Some(a) == b.as_ref())).collect();
+            inputs.push(Arc::new(
+                LogicalPlanBuilder::new(plan).project(with_carried(columns(input)))?.build()?,
+            ));
+            let agreed = |common: Origins| {
+                common
+                    .into_iter()
+                    .zip(&origins)
+                    .map(|(a, b)| a.filter(|a| Some(a) == b.as_ref()))
+                    .collect()
+            };
             common = Some(common.map_or(origins.clone(), agreed));
         }
         let plan = LogicalPlan::Union(Union::try_new_with_loose_types(inputs)?);
@@ -153,18 +188,25 @@ impl Tracer {
     fn aggregate(self, aggregate: &Aggregate) -> DfResult<Option<Traced>> {
         let input = &*aggregate.input;
         let sets = aggregate.group_expr.iter().any(|group| matches!(group, Expr::GroupingSet(_)));
-        let Some(Traced { plan, origins }) = self.trace(input)?.filter(|_| !sets) else { return Ok(None) };
+        let Some(Traced { plan, origins }) = self.trace(input)?.filter(|_| !sets) else {
+            return Ok(None);
+        };
         let origin = |expr: &Expr| origin(expr, input, &origins);
         let by_offset = |ascending| carried("offset").sort(ascending, false);
         // The aggregate's argument, and the order in which it picks the last row. Offsets break ties.
         let pick = |call: &Expr| {
-            let Expr::AggregateFunction(call) = call.clone().unalias_nested().data else { return None };
+            let Expr::AggregateFunction(call) = call.clone().unalias_nested().data else {
+                return None;
+            };
             let params = &call.params;
-            let plain = params.filter.is_none() && params.null_treatment != Some(NullTreatment::IgnoreNulls);
+            let plain = params.filter.is_none()
+                && params.null_treatment != Some(NullTreatment::IgnoreNulls);
             let argument = origin(params.args.first()?).filter(|_| plain)?;
             let (last, terms) = match call.func.name() {
                 name @ ("max" | "min") if argument == "offset" => (name == "max", &[][..]),
-                name @ ("last_value" | "first_value") => (name == "last_value", &params.order_by[..]),
+                name @ ("last_value" | "first_value") => {
+                    (name == "last_value", &params.order_by[..])
+                }
                 _ => return None,
             };
             let mut order: Vec<SortExpr> = Vec::new();
@@ -179,15 +221,25 @@ impl Tracer {
             Some((argument, order))
         };
         let picked: Vec<_> = aggregate.aggr_expr.iter().map(pick).collect();
-        let chosen = picked.iter().flatten().filter(|_| self.picks).map(|(_, order)| order.clone()).next();
+        let chosen =
+            picked.iter().flatten().filter(|_| self.picks).map(|(_, order)| order.clone()).next();
         let order = chosen.unwrap_or_else(|| vec![by_offset(true)]);
         let carriers = CARRIED.map(|name| {
-            let greatest = name == "offset" && order == [by_offset(true)] || name == "timestamp" && !self.picks;
-            if greatest { max(carried(name)) } else { last_value(carried(name), order.clone()) }.alias(carrier(name))
+            let greatest = name == "offset" && order == [by_offset(true)]
+                || name == "timestamp" && !self.picks;
+            if greatest { max(carried(name)) } else { last_value(carried(name), order.clone()) }
+                .alias(carrier(name))
         });
         let calls = aggregate.aggr_expr.iter().cloned().chain(carriers);
-        let plan = LogicalPlanBuilder::new(plan).aggregate(aggregate.group_expr.clone(), calls)?.build()?;
-        let picked = picked.into_iter().map(|pick| pick.filter(|(_, own)| *own == order).map(|(argument, _)| argument));
-        Ok(Some(Traced { plan, origins: aggregate.group_expr.iter().map(origin).chain(picked).collect() }))
+        let plan = LogicalPlanBuilder::new(plan)
+            .aggregate(aggregate.group_expr.clone(), calls)?
+            .build()?;
+        let picked = picked
+            .into_iter()
+            .map(|pick| pick.filter(|(_, own)| *own == order).map(|(argument, _)| argument));
+        Ok(Some(Traced {
+            plan,
+            origins: aggregate.group_expr.iter().map(origin).chain(picked).collect(),
+        }))
     }
 }

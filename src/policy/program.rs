@@ -52,13 +52,23 @@ pub(super) enum Kind {
 }
 
 /// Parses a policy with a topic's settings in place.
-pub(super) fn parse(config: &TopicConfig, settings: &dyn Fn(&str) -> Option<SettingValue>) -> Result<Vec<Parsed>> {
+pub(super) fn parse(
+    config: &TopicConfig,
+    settings: &dyn Fn(&str) -> Option<SettingValue>,
+) -> Result<Vec<Parsed>> {
     let Some(policy) = &config.policy else { return Ok(Vec::new()) };
-    let lookup = |name: &str| Ok(if name == PARTITIONS { Some(SettingValue::Integer(config.partitions.into())) } else { settings(name) });
-    let statements = dialect::parse(&policy.text, &lookup).and_then(|statements| match statements.is_empty() {
-        true => Err(Error::sql("it has no statement")),
-        false => Ok(statements),
-    });
+    let lookup = |name: &str| {
+        Ok(if name == PARTITIONS {
+            Some(SettingValue::Integer(config.partitions.into()))
+        } else {
+            settings(name)
+        })
+    };
+    let statements =
+        dialect::parse(&policy.text, &lookup).and_then(|statements| match statements.is_empty() {
+            true => Err(Error::sql("it has no statement")),
+            false => Ok(statements),
+        });
     statements.map_err(|error| error.at(format!("policy {}", policy.name)))
 }
 
@@ -67,14 +77,26 @@ impl Program {
         Self::on(Engine::new(store, now)?, store, config, &|name| settings.get(name))
     }
 
-    pub(super) fn on(engine: Engine, store: &Store, config: &TopicConfig, settings: &dyn Fn(&str) -> Option<SettingValue>) -> Result<Self> {
-        let lag = if let Some(SettingValue::Integer(lag)) = settings("min.compaction.lag.ms") { lag } else { 0 };
-        let mut program = Self { store: store.clone(), engine, lag, statements: Vec::new(), view: None };
+    pub(super) fn on(
+        engine: Engine,
+        store: &Store,
+        config: &TopicConfig,
+        settings: &dyn Fn(&str) -> Option<SettingValue>,
+    ) -> Result<Self> {
+        let lag = if let Some(SettingValue::Integer(lag)) = settings("min.compaction.lag.ms") {
+            lag
+        } else {
+            0
+        };
+        let mut program =
+            Self { store: store.clone(), engine, lag, statements: Vec::new(), view: None };
         let body = Body::of(MESSAGES, config)?;
         let name = config.policy.as_ref().map_or("", |policy| &policy.name);
         for parsed in parse(config, settings)? {
             let line = parsed.line;
-            program.add(parsed, &body).map_err(|error| error.at(format!("policy {name}, the statement on line {line}")))?;
+            program.add(parsed, &body).map_err(|error| {
+                error.at(format!("policy {name}, the statement on line {line}"))
+            })?;
         }
         Ok(program)
     }
@@ -84,11 +106,16 @@ impl Program {
     }
 
     fn add(&mut self, parsed: Parsed, body: &Body) -> Result<()> {
-        let query = |query: Box<ast::Query>| Parsed { statement: Sql::Query(query), ..parsed.clone() };
+        let query =
+            |query: Box<ast::Query>| Parsed { statement: Sql::Query(query), ..parsed.clone() };
         let plan = |query: &Parsed| {
-            let mut planned = self.engine.plan(query, &|name| own_table(name, body), Purpose::Policy)?;
+            let mut planned =
+                self.engine.plan(query, &|name| own_table(name, body), Purpose::Policy)?;
             reads_only(&planned.plan)?;
-            Ok::<_, Error>((planned.plan, planned.bodies.remove(MESSAGES).unwrap_or_else(|| body.clone())))
+            Ok::<_, Error>((
+                planned.plan,
+                planned.bodies.remove(MESSAGES).unwrap_or_else(|| body.clone()),
+            ))
         };
         let ((written, body), optimized, kind) = match &parsed.statement {
             Sql::Query(_) => {
@@ -103,9 +130,14 @@ impl Program {
             }
             Sql::Insert(insert) => {
                 let is_messages = matches!(&insert.table, TableObject::TableName(name) if is_named(name, MESSAGES));
-                let source = insert.source.clone().filter(|_| is_messages && insert.on.is_none() && !insert.overwrite);
+                let source = insert
+                    .source
+                    .clone()
+                    .filter(|_| is_messages && insert.on.is_none() && !insert.overwrite);
                 let planned = plan(&query(source.ok_or_else(|| Error::sql(INSERT_FORM))?))?;
-                let optimized = self.engine.optimize_for_a_partition(&inserted(&planned.0, &insert.columns)?)?;
+                let optimized = self
+                    .engine
+                    .optimize_for_a_partition(&inserted(&planned.0, &insert.columns)?)?;
                 (planned, optimized, Kind::Insert)
             }
             Sql::CreateView(view) if is_named(&view.name, "state") && view.columns.is_empty() => {
@@ -115,13 +147,31 @@ impl Program {
                 };
             }
             Sql::Assert { condition, message } => {
-                let select = template("SELECT 1", |select| select.projection = vec![ast::SelectItem::UnnamedExpr(condition.clone())])?;
-                return assert(&self.engine.optimize(&plan(&query(select))?.0)?, condition, message.as_ref());
+                let select = template("SELECT 1", |select| {
+                    select.projection = vec![ast::SelectItem::UnnamedExpr(condition.clone())]
+                })?;
+                return assert(
+                    &self.engine.optimize(&plan(&query(select))?.0)?,
+                    condition,
+                    message.as_ref(),
+                );
             }
-            _ => return Err(Error::sql("a policy has only SELECT, DELETE, INSERT, ASSERT and CREATE VIEW state")),
+            _ => {
+                return Err(Error::sql(
+                    "a policy has only SELECT, DELETE, INSERT, ASSERT and CREATE VIEW state",
+                ));
+            }
         };
         let (number, Parsed { line, words, .. }) = (self.statements.len() + 1, parsed);
-        self.statements.push(Arc::new(Statement { number, line, kind, written, plan: optimized, body, words }));
+        self.statements.push(Arc::new(Statement {
+            number,
+            line,
+            kind,
+            written,
+            plan: optimized,
+            body,
+            words,
+        }));
         Ok(())
     }
 }
@@ -162,8 +212,17 @@ impl Statement {
                 LogicalPlan::Aggregate(aggregate) => aggregate.group_expr.clone(),
                 LogicalPlan::Distinct(Distinct::On(on)) => on.on_expr.clone(),
                 LogicalPlan::Window(window) => {
-                    let calls = window.window_expr.iter().map(|call| call.clone().unalias_nested().data);
-                    calls.flat_map(|call| if let Expr::WindowFunction(call) = call { call.params.partition_by } else { Vec::new() }).collect()
+                    let calls =
+                        window.window_expr.iter().map(|call| call.clone().unalias_nested().data);
+                    calls
+                        .flat_map(|call| {
+                            if let Expr::WindowFunction(call) = call {
+                                call.params.partition_by
+                            } else {
+                                Vec::new()
+                            }
+                        })
+                        .collect()
                 }
                 _ => Vec::new(),
             };
@@ -172,7 +231,9 @@ impl Statement {
     }
 
     fn has_node(&self, plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> bool {
-        let stop = |node: &LogicalPlan| Ok(if test(node) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue });
+        let stop = |node: &LogicalPlan| {
+            Ok(if test(node) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+        };
         matches!(plan.apply_with_subqueries(stop), Ok(TreeNodeRecursion::Stop))
     }
 
@@ -181,15 +242,27 @@ impl Statement {
         let plan = Engine::with_folds(self.plan.clone())?;
         let has = |test: fn(&LogicalPlan) -> bool| self.has_node(&plan, test);
         let scans = table_scans(&plan)?;
-        let values = scans.iter().any(|scan| ["value", "body"].iter().any(|name| scan.projected_schema.has_column_with_unqualified_name(name)));
+        let values = scans.iter().any(|scan| {
+            ["value", "body"]
+                .iter()
+                .any(|name| scan.projected_schema.has_column_with_unqualified_name(name))
+        });
         let method = match () {
             () if scans.is_empty() => return Ok("nothing to read".into()),
-            () if self.is_retention() => return Ok("statistics, then only the segments that they leave open".into()),
-            () if has(|node| matches!(node, LogicalPlan::Window(_) | LogicalPlan::Sort(_))) => "general SQL with a sort",
+            () if self.is_retention() => {
+                return Ok("statistics, then only the segments that they leave open".into());
+            }
+            () if has(|node| matches!(node, LogicalPlan::Window(_) | LogicalPlan::Sort(_))) => {
+                "general SQL with a sort"
+            }
             () if has(|node| matches!(node, LogicalPlan::Join(_))) => "general SQL with a join",
-            () if has(|node| matches!(node, LogicalPlan::Extension(_))) => "fast path: one hash pass",
+            () if has(|node| matches!(node, LogicalPlan::Extension(_))) => {
+                "fast path: one hash pass"
+            }
             () if matches!(self.kind, Kind::Delete) => "statistics, then a filter",
-            () if has(|node| matches!(node, LogicalPlan::Aggregate(_))) => "general SQL with a hash aggregate",
+            () if has(|node| matches!(node, LogicalPlan::Aggregate(_))) => {
+                "general SQL with a hash aggregate"
+            }
             () => "a filter",
         };
         let fields: Vec<_> = self.body.reads.iter().map(|read| read.path.join(".")).collect();
@@ -201,8 +274,7 @@ impl Statement {
     }
 }
 
-const INSERT_FORM: &str =
-    "write an insert as INSERT INTO messages (key, value) SELECT …; it can also name body for value, timestamp and headers";
+const INSERT_FORM: &str = "write an insert as INSERT INTO messages (key, value) SELECT …; it can also name body for value, timestamp and headers";
 
 fn is_named(name: &ast::ObjectName, wanted: &str) -> bool {
     matches!(&name.0[..], [part] if part.as_ident().is_some_and(|name| name.value.eq_ignore_ascii_case(wanted)))
@@ -214,19 +286,23 @@ pub(super) fn own_table(name: &TableReference, body: &Body) -> Result<Relation> 
         (None, MESSAGES) => Ok(Relation::Messages(body.clone())),
         (None, "segments") => Ok(Relation::Metadata(Metadata::Segments, body.source.clone())),
         (None, "cursors") => Ok(Relation::Metadata(Metadata::Cursors, body.source.clone())),
-        _ => Err(Error::sql(format!("there is no table {name} here: a policy reads only messages, segments and cursors"))),
+        _ => Err(Error::sql(format!(
+            "there is no table {name} here: a policy reads only messages, segments and cursors"
+        ))),
     }
 }
 
 /// A query can hide a change, as `SELECT INTO` does.
 pub(super) fn reads_only(plan: &LogicalPlan) -> Result<()> {
-    let options = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
+    let options =
+        SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
     options.verify_plan(plan).map_err(|_| Error::sql("a query can only read"))
 }
 
 /// A fixed `SELECT`, with parts of it replaced.
 pub(super) fn template(text: &str, edit: impl FnOnce(&mut ast::Select)) -> Result<Box<ast::Query>> {
-    if let Some(Parsed { statement: Sql::Query(mut query), .. }) = dialect::parse(text, &|_| Ok(None))?.pop()
+    if let Some(Parsed { statement: Sql::Query(mut query), .. }) =
+        dialect::parse(text, &|_| Ok(None))?.pop()
         && let SetExpr::Select(select) = &mut *query.body
     {
         edit(select);
@@ -237,12 +313,17 @@ pub(super) fn template(text: &str, edit: impl FnOnce(&mut ast::Select)) -> Resul
 
 fn deleted_offsets(delete: &ast::Delete) -> Result<Box<ast::Query>> {
     let (FromTable::WithFromKeyword(from) | FromTable::WithoutKeyword(from)) = &delete.from;
-    let plain = delete.tables.is_empty() && delete.using.is_none() && delete.returning.is_none() && delete.order_by.is_empty();
+    let plain = delete.tables.is_empty()
+        && delete.using.is_none()
+        && delete.returning.is_none()
+        && delete.order_by.is_empty();
     match &from[..] {
         [ast::TableWithJoins { relation: ast::TableFactor::Table { name, .. }, joins }]
             if plain && delete.limit.is_none() && joins.is_empty() && is_named(name, MESSAGES) =>
         {
-            template("SELECT offset", |select| (select.from, select.selection) = (from.clone(), delete.selection.clone()))
+            template("SELECT offset", |select| {
+                (select.from, select.selection) = (from.clone(), delete.selection.clone())
+            })
         }
         _ => Err(Error::sql("write a delete as DELETE FROM messages WHERE …")),
     }
@@ -250,16 +331,25 @@ fn deleted_offsets(delete: &ast::Delete) -> Result<Box<ast::Query>> {
 
 /// The rows to insert, under the names of the columns that they go to.
 fn inserted(plan: &LogicalPlan, columns: &[ast::ObjectName]) -> Result<LogicalPlan> {
-    let known = |column| ["key", "value", "body", "timestamp", "headers"].into_iter().find(|name| is_named(column, name));
+    let known = |column| {
+        ["key", "value", "body", "timestamp", "headers"]
+            .into_iter()
+            .find(|name| is_named(column, name))
+    };
     let names = columns.iter().map(known).collect::<Option<Vec<_>>>().unwrap_or_default();
-    if names.len() != plan.schema().fields().len() || names.contains(&"value") == names.contains(&"body") {
+    if names.len() != plan.schema().fields().len()
+        || names.contains(&"value") == names.contains(&"body")
+    {
         return Err(Error::sql(INSERT_FORM));
     }
-    let exprs = plan.schema().iter().zip(names).map(|(column, name)| match name {
-        "key" => select::key_of(Expr::from(column), column.1.data_type()).alias(name),
-        _ => select::typed(name, Expr::from(column)),
-    });
-    Ok(LogicalPlanBuilder::new(plan.clone()).project(exprs)?.build()?)
+    let exprs = plan
+        .schema()
+        .iter()
+        .zip(names)
+        .map(|(column, name)| select::typed(name, Expr::from(column), plan));
+    Ok(LogicalPlanBuilder::new(plan.clone())
+        .project(exprs.collect::<Result<Vec<_>>>()?)?
+        .build()?)
 }
 
 fn assert(plan: &LogicalPlan, condition: &ast::Expr, message: Option<&ast::Expr>) -> Result<()> {

@@ -49,16 +49,26 @@ fn state_of(topic: &str) -> String {
 
 impl Catalog {
     pub fn new(store: &Store) -> Result<Self> {
-        Ok(Self { engine: Engine::new(store, store.now())?, relations: BTreeMap::new(), topics: BTreeMap::new() })
+        Ok(Self {
+            engine: Engine::new(store, store.now())?,
+            relations: BTreeMap::new(),
+            topics: BTreeMap::new(),
+        })
     }
 
     pub fn add(&mut self, name: TableReference, topic: &Topic, table: Table) -> Result<()> {
-        let (topic, program) = self.topics.entry(topic.name().into()).or_insert_with(|| (topic.clone(), None));
+        let (topic, program) =
+            self.topics.entry(topic.name().into()).or_insert_with(|| (topic.clone(), None));
         let relation = match table {
             Table::Log => Relation::Messages(Body::of(topic.name(), topic.config())?),
             Table::Metadata(table) => Relation::Metadata(table, topic.name().into()),
             Table::State => {
-                let program = program.insert(Program::for_state(self.engine.clone(), topic.store(), topic.config(), topic.settings())?);
+                let program = program.insert(Program::for_state(
+                    self.engine.clone(),
+                    topic.store(),
+                    topic.config(),
+                    topic.settings(),
+                )?);
                 Relation::View(program.state_plan(&state_of(topic.name()), topic.config())?)
             }
         };
@@ -67,7 +77,12 @@ impl Catalog {
     }
 
     pub fn plan(&self, parsed: &Parsed) -> Result<LogicalPlan> {
-        let tables = |name: &TableReference| self.relations.get(name).cloned().ok_or_else(|| Error::sql(format!("there is no table {name}")));
+        let tables = |name: &TableReference| {
+            self.relations
+                .get(name)
+                .cloned()
+                .ok_or_else(|| Error::sql(format!("there is no table {name}")))
+        };
         let plan = self.engine.plan(parsed, &tables, Purpose::Query)?.plan;
         reads_only(&plan).map(|()| plan)
     }
@@ -77,11 +92,27 @@ impl Catalog {
         let (mut sources, mut spans) = (Sources::default(), Vec::new());
         for (name, (topic, program)) in &self.topics {
             let (store, snapshots) = (topic.store(), topic.snapshots(at).await?);
-            spans.extend(snapshots.iter().map(|s| (name.clone(), s.partition(), s.log_start(), s.next_offset())));
-            let view = |snapshot| View::of(snapshot, store.objects(), snapshot.live_cursors(self.engine.now(), topic.settings()));
-            sources.0.insert(name.clone(), Arc::new(Source::new(store, name, snapshots.iter().map(view).collect())));
+            spans.extend(
+                snapshots
+                    .iter()
+                    .map(|s| (name.clone(), s.partition(), s.log_start(), s.next_offset())),
+            );
+            let view = |snapshot| {
+                View::of(
+                    snapshot,
+                    store.objects(),
+                    snapshot.live_cursors(self.engine.now(), topic.settings()),
+                )
+            };
+            sources.0.insert(
+                name.clone(),
+                Arc::new(Source::new(store, name, snapshots.iter().map(view).collect())),
+            );
             if let Some(program) = program {
-                sources.0.insert(state_of(name), Arc::new(program.state_source(topic, &snapshots).await?));
+                sources.0.insert(
+                    state_of(name),
+                    Arc::new(program.state_source(topic, &snapshots).await?),
+                );
             }
         }
         Ok((sources, spans))
@@ -94,18 +125,37 @@ impl Catalog {
 
     /// Rows of text that come from no topic.
     async fn listing(&self, names: [&str; 2], rows: Vec<[String; 2]>) -> Result<Rows> {
-        let column = |index: usize| (names[index], Arc::new(StringViewArray::from_iter_values(rows.iter().map(|row| &row[index]))) as ArrayRef);
+        let column = |index: usize| {
+            (
+                names[index],
+                Arc::new(StringViewArray::from_iter_values(rows.iter().map(|row| &row[index])))
+                    as ArrayRef,
+            )
+        };
         let batch = RecordBatch::try_from_iter([column(0), column(1)])?;
-        let table = provider_as_source(Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]])?));
-        self.engine.rows(LogicalPlanBuilder::scan("listing", table, None)?.build()?, Sources::default(), Vec::new()).await
+        let table =
+            provider_as_source(Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]])?));
+        self.engine
+            .rows(
+                LogicalPlanBuilder::scan("listing", table, None)?.build()?,
+                Sources::default(),
+                Vec::new(),
+            )
+            .await
     }
 }
 
 pub(super) fn one_statement(sql: &str, topic: Option<&Topic>) -> Result<Parsed> {
-    let lookup = |name: &str| topic.map(|topic| topic.settings().get(name)).ok_or_else(|| Error::sql("setting() needs a topic: add --topic"));
+    let lookup = |name: &str| {
+        topic
+            .map(|topic| topic.settings().get(name))
+            .ok_or_else(|| Error::sql("setting() needs a topic: add --topic"))
+    };
     match <[_; 1]>::try_from(dialect::parse(sql, &lookup)?) {
         Ok([parsed]) => Ok(parsed),
-        Err(all) => Err(Error::sql(format!("a query is one statement, and this has {}", all.len()))),
+        Err(all) => {
+            Err(Error::sql(format!("a query is one statement, and this has {}", all.len())))
+        }
     }
 }
 
@@ -129,13 +179,34 @@ impl Store {
                 true
             }
             Sql::ShowTables { .. } => {
-                let tables = |topic: &Topic| [[topic.name().into(), "log".into()], [format!("state.{}", topic.name()), "state".into()]];
-                return catalog.listing(["table", "kind"], self.topics().await?.iter().flat_map(tables).collect()).await;
+                let tables = |topic: &Topic| {
+                    [
+                        [topic.name().into(), "log".into()],
+                        [format!("state.{}", topic.name()), "state".into()],
+                    ]
+                };
+                return catalog
+                    .listing(
+                        ["table", "kind"],
+                        self.topics().await?.iter().flat_map(tables).collect(),
+                    )
+                    .await;
             }
-            _ => return Err(Error::sql("a query can only read: use SELECT, EXPLAIN, DESCRIBE or SHOW TABLES")),
+            _ => {
+                return Err(Error::sql(
+                    "a query can only read: use SELECT, EXPLAIN, DESCRIBE or SHOW TABLES",
+                ));
+            }
         };
-        let (names, _) = resolve_table_references(&DfStatement::Statement(Box::new(parsed.statement.clone())), true)?;
-        for name in names.into_iter().filter(|name| !catalog.engine.is_table_function(name)).collect::<Vec<_>>() {
+        let (names, _) = resolve_table_references(
+            &DfStatement::Statement(Box::new(parsed.statement.clone())),
+            true,
+        )?;
+        for name in names
+            .into_iter()
+            .filter(|name| !catalog.engine.is_table_function(name))
+            .collect::<Vec<_>>()
+        {
             let (topic, table) = self.resolve(&name, topic.as_ref()).await?;
             catalog.add(name, &topic, table)?;
         }
@@ -143,9 +214,19 @@ impl Store {
         if !describe {
             return catalog.run(plan, options.at.as_deref()).await;
         }
-        let mut rows: Vec<_> = plan.schema().fields().iter().map(|field| [field.name().clone(), type_name(field.data_type())]).collect();
+        let mut rows: Vec<_> = plan
+            .schema()
+            .fields()
+            .iter()
+            .map(|field| [field.name().clone(), type_name(field.data_type())])
+            .collect();
         if let Some(Relation::Messages(body)) = catalog.relations.values().next() {
-            rows.extend(body.schema.fields().iter().map(|field| [format!("body->{}", field.name()), type_name(field.data_type())]));
+            rows.extend(
+                body.schema
+                    .fields()
+                    .iter()
+                    .map(|field| [format!("body->{}", field.name()), type_name(field.data_type())]),
+            );
         }
         catalog.listing(["column", "type"], rows).await
     }
@@ -158,7 +239,9 @@ impl Store {
             _ => None,
         };
         let parts = name.to_vec();
-        let of_own = kind(&parts[0]).or((parts[0] == "messages").then_some(Table::Log)).filter(|_| parts.len() == 1);
+        let of_own = kind(&parts[0])
+            .or((parts[0] == "messages").then_some(Table::Log))
+            .filter(|_| parts.len() == 1);
         if let (Some(own), Some(table)) = (own, of_own) {
             return Ok((own.clone(), table));
         }
@@ -176,7 +259,12 @@ impl Store {
         alike.retain(|topic| topic.name().eq_ignore_ascii_case(&name));
         match (alike.pop(), alike.is_empty()) {
             (Some(topic), true) => Ok((topic, table)),
-            _ if of_own.is_some() => Err(Error::new(ErrorKind::NotFound, format!("the table {name} needs a topic: add --topic, or select from the topic by its name"))),
+            _ if of_own.is_some() => Err(Error::new(
+                ErrorKind::NotFound,
+                format!(
+                    "the table {name} needs a topic: add --topic, or select from the topic by its name"
+                ),
+            )),
             _ => Err(error),
         }
     }
@@ -191,7 +279,12 @@ impl Topic {
 
     /// Every record, by partition and offset.
     pub(crate) async fn records(&self, at: Option<&str>) -> Result<Rows> {
-        self.select_all("partition, offset, timestamp, key, value, headers, appended_at", Table::Log, at).await
+        self.select_all(
+            "partition, offset, timestamp, key, value, headers, appended_at",
+            Table::Log,
+            at,
+        )
+        .await
     }
 
     async fn select_all(&self, columns: &str, table: Table, at: Option<&str>) -> Result<Rows> {

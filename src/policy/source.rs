@@ -43,18 +43,26 @@ impl Policy {
     /// A list with a file in it runs in the order given.
     pub fn load(spec: &str) -> Result<Self> {
         let whole = spec.contains(',') && Path::new(spec).is_file();
-        let mut names: Vec<_> = if whole { vec![spec] } else { spec.split(',').map(str::trim).collect() };
+        let mut names: Vec<_> =
+            if whole { vec![spec] } else { spec.split(',').map(str::trim).collect() };
         let rank = |name: &&str| BUILT_INS.iter().position(|(built_in, _)| built_in == name);
         if names.iter().all(|name| rank(name).is_some()) {
             names.sort_by_key(rank);
             names.dedup();
         }
-        let text = |name: &&str| rank(name).map_or_else(|| read(name), |rank| Ok(BUILT_INS[rank].1.into()));
+        let text = |name: &&str| {
+            rank(name).map_or_else(|| read(name), |rank| Ok(BUILT_INS[rank].1.into()))
+        };
         let texts = names.iter().map(text).collect::<Result<Vec<_>>>()?;
         // A file's last statement need not end in a semicolon.
         let separator = if texts.iter().all(|text| text.ends_with(";\n")) { "\n" } else { "\n;\n" };
-        let short = |name: &&str| Path::new(name).file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self::from_sql(&names.iter().map(short).collect::<Vec<_>>().join(","), &texts.join(separator)))
+        let short = |name: &&str| {
+            Path::new(name).file_name().unwrap_or_default().to_string_lossy().into_owned()
+        };
+        Ok(Self::from_sql(
+            &names.iter().map(short).collect::<Vec<_>>().join(","),
+            &texts.join(separator),
+        ))
     }
 
     /// A policy from its text. The name is only shown.
@@ -78,17 +86,21 @@ impl Policy {
 
     /// The name, first comment line and text of each built-in.
     pub(crate) fn built_ins() -> impl Iterator<Item = (&'static str, &'static str, &'static str)> {
-        let summary = |text: &'static str| text.lines().next().unwrap_or_default().trim_start_matches("-- ");
+        let summary =
+            |text: &'static str| text.lines().next().unwrap_or_default().trim_start_matches("-- ");
         BUILT_INS.iter().map(move |&(name, text)| (name, summary(text), text))
     }
 }
 
 fn read(path: &str) -> Result<String> {
     let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    let read = std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
     if let Err(error) = read {
         let names = BUILT_INS.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
-        let cause = format!("policy {path:?} is neither a built-in ({names}) nor a file that can be read: {error}");
+        let cause = format!(
+            "policy {path:?} is neither a built-in ({names}) nor a file that can be read: {error}"
+        );
         return Err(Error::new(ErrorKind::NotFound, cause));
     }
     if bytes.len() as u64 > MAX_FILE_BYTES {

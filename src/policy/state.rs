@@ -8,31 +8,56 @@ use datafusion::functions::core::expr_fn::get_field;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{self, Statement as Sql};
 
-use super::program::{Program, own_table, reads_only, template};
 use super::Mode;
+use super::program::{Program, own_table, reads_only, template};
+use crate::Result;
 use crate::log::{SettingValue, Settings, Snapshot, Store, Topic, TopicConfig};
 use crate::sql::body::{self, Body};
 use crate::sql::dialect::Parsed;
 use crate::sql::functions::internal;
 use crate::sql::view::View;
 use crate::sql::{Engine, JSON, Purpose, Relation, Schema, Source};
-use crate::Result;
 
 const RECORD_COLUMNS: [&str; 5] = ["partition", "offset", "timestamp", "key", "value"];
 
 impl Program {
     /// The program that gives the state: the policy with every lag at zero.
-    pub(super) fn for_state(engine: Engine, store: &Store, config: &TopicConfig, settings: &Settings) -> Result<Self> {
+    pub(super) fn for_state(
+        engine: Engine,
+        store: &Store,
+        config: &TopicConfig,
+        settings: &Settings,
+    ) -> Result<Self> {
         let is_lag = |name: &str| name.ends_with(".lag") || name.ends_with(".lag.ms");
-        Self::on(engine, store, config, &|name| settings.get(name).map(|value| if is_lag(name) { SettingValue::Integer(0) } else { value }))
+        Self::on(engine, store, config, &|name| {
+            settings
+                .get(name)
+                .map(|value| if is_lag(name) { SettingValue::Integer(0) } else { value })
+        })
     }
 
     /// The records that [`Self::state_plan`] runs on.
-    pub(super) async fn state_source(&self, topic: &Topic, snapshots: &[Snapshot]) -> Result<Source> {
+    pub(super) async fn state_source(
+        &self,
+        topic: &Topic,
+        snapshots: &[Snapshot],
+    ) -> Result<Source> {
         let mut views = Vec::new();
         for snapshot in snapshots {
-            let applied = self.apply(View::of(snapshot, self.store.objects(), Vec::new()), Mode::Preview).await;
-            views.push(applied.map_err(|error| error.at(format!("topic {}, partition {}", topic.name(), snapshot.partition())))?.view);
+            let applied = self
+                .apply(View::of(snapshot, self.store.objects(), Vec::new()), Mode::Preview)
+                .await;
+            views.push(
+                applied
+                    .map_err(|error| {
+                        error.at(format!(
+                            "topic {}, partition {}",
+                            topic.name(),
+                            snapshot.partition()
+                        ))
+                    })?
+                    .view,
+            );
         }
         Ok(Source::new(&self.store, topic.name(), views).without_tombstones())
     }
@@ -54,20 +79,30 @@ impl Program {
             let planned = self.engine.plan(view, &tables, Purpose::Query)?;
             reads_only(&planned.plan)?;
             let (plan, schema) = (planned.plan, &body.schema);
-            let Ok(column) = plan.schema().field_with_unqualified_name("body") else { return Ok(plan) };
+            let Ok(column) = plan.schema().field_with_unqualified_name("body") else {
+                return Ok(plan);
+            };
             // A view's column `body` is spread into its fields, as the topic's own would be.
-            let reads_schema = planned.bodies.values().flat_map(|body| &body.reads).any(|read| schema.type_of(&read.path[..1]).is_some());
+            let reads_schema = planned
+                .bodies
+                .values()
+                .flat_map(|body| &body.reads)
+                .any(|read| schema.type_of(&read.path[..1]).is_some());
             match column.data_type().clone() {
                 whole if body::source(&whole).is_some() => {
                     let names = plan.schema().fields().iter().map(|field| field.name().as_str());
                     typed(Some(view), &names.collect::<Vec<_>>())
                 }
                 fields @ DataType::Struct(_) => spread_struct(plan, &fields),
-                JSON if !schema.fields().is_empty() && !reads_schema => spread_struct(plan, &DataType::Struct(schema.fields().clone())),
+                JSON if !schema.fields().is_empty() && !reads_schema => {
+                    spread_struct(plan, &DataType::Struct(schema.fields().clone()))
+                }
                 _ => Ok(plan),
             }
         };
-        plan().map_err(|error: crate::Error| error.at(format!("the policy's CREATE VIEW state on line {}", view.line)))
+        plan().map_err(|error: crate::Error| {
+            error.at(format!("the policy's CREATE VIEW state on line {}", view.line))
+        })
     }
 }
 
@@ -83,21 +118,37 @@ fn unclaimed(name: &str, claimed: impl Fn(&str) -> bool) -> String {
 /// `columns`, less those that a state does not show, and then the schema's fields, from `messages` or from the result of `query`.
 fn spread(query: Option<&Parsed>, columns: &[&str], schema: &Schema) -> Result<Parsed> {
     let has_value = columns.contains(&"value");
-    let columns = columns.iter().filter(|name| !["body", "value", "headers", "appended_at", "cleaned_at"].contains(name));
+    let columns = columns
+        .iter()
+        .filter(|name| !["body", "value", "headers", "appended_at", "cleaned_at"].contains(name));
     let quoted = |name: &str| format!("\"{}\"", name.replace('"', "\"\""));
-    let claimed = |name: &str| schema.fields().iter().any(|field| field.name().eq_ignore_ascii_case(name));
-    let mut items: Vec<_> = columns.map(|name| format!("{} AS {}", quoted(name), quoted(&unclaimed(name, claimed)))).collect();
-    items.extend(schema.fields().iter().map(|field| format!("body->{0} AS {0}", quoted(field.name()))));
+    let claimed =
+        |name: &str| schema.fields().iter().any(|field| field.name().eq_ignore_ascii_case(name));
+    let mut items: Vec<_> = columns
+        .map(|name| format!("{} AS {}", quoted(name), quoted(&unclaimed(name, claimed))))
+        .collect();
+    items.extend(
+        schema.fields().iter().map(|field| format!("body->{0} AS {0}", quoted(field.name()))),
+    );
     if schema.fields().is_empty() {
         items.push(if has_value { "value" } else { "CAST(body AS TEXT) AS value" }.into());
     }
     let from = if query.is_some() { "(SELECT 1) AS result" } else { "messages" };
     let select = template(&format!("SELECT {} FROM {from}", items.join(", ")), |select| {
-        if let (ast::TableFactor::Derived { subquery, .. }, Some(Parsed { statement: Sql::Query(query), .. })) = (&mut select.from[0].relation, query) {
+        if let (
+            ast::TableFactor::Derived { subquery, .. },
+            Some(Parsed { statement: Sql::Query(query), .. }),
+        ) = (&mut select.from[0].relation, query)
+        {
             *subquery = query.clone();
         }
     })?;
-    Ok(Parsed { statement: Sql::Query(select), line: 1, settings: BTreeSet::new(), words: BTreeSet::new() })
+    Ok(Parsed {
+        statement: Sql::Query(select),
+        line: 1,
+        settings: BTreeSet::new(),
+        words: BTreeSet::new(),
+    })
 }
 
 /// The plan with its column `body`, a struct or JSON, replaced by the fields of `data_type`.
@@ -108,8 +159,15 @@ fn spread_struct(plan: LogicalPlan, data_type: &DataType) -> Result<LogicalPlan>
         if name != "body" {
             return vec![expr.alias(unclaimed(name, |name| fields.find(name).is_some()))];
         }
-        let typed = if *column.1.data_type() == JSON { internal::from_json(expr, data_type, true) } else { expr };
-        fields.iter().map(|field| get_field(typed.clone(), field.name().as_str()).alias(field.name())).collect()
+        let typed = if *column.1.data_type() == JSON {
+            internal::from_json(expr, data_type, true)
+        } else {
+            expr
+        };
+        fields
+            .iter()
+            .map(|field| get_field(typed.clone(), field.name().as_str()).alias(field.name()))
+            .collect()
     });
     Ok(LogicalPlanBuilder::new(plan.clone()).project(exprs)?.build()?)
 }

@@ -94,7 +94,8 @@ impl Body {
 
     pub fn fields(&self) -> Fields {
         let bytes = Field::new(format!("{BYTES_OF}{}", self.source), DataType::BinaryView, true);
-        let reads = self.reads.iter().map(|read| Field::new(read.label(), read.data_type.clone(), true));
+        let reads =
+            self.reads.iter().map(|read| Field::new(read.label(), read.data_type.clone(), true));
         [bytes].into_iter().chain(reads).collect()
     }
 
@@ -104,7 +105,8 @@ impl Body {
         let mut texts = BinaryViewBuilder::with_capacity(values.len());
         let mut text = Vec::new();
         for (row, value) in values.iter().enumerate() {
-            let id = headers.and_then(|headers| last_header(headers.as_list(), row, SCHEMA_ID_HEADER));
+            let id =
+                headers.and_then(|headers| last_header(headers.as_list(), row, SCHEMA_ID_HEADER));
             text.clear();
             let decoded = value.is_some_and(|value| codec.to_json(value, id, &mut text));
             texts.append_option(if decoded { Some(&text[..]) } else { value });
@@ -118,7 +120,8 @@ impl Body {
         let reads = &self.reads;
         let sinks = reads.iter().map(|read| Sink::new(&read.data_type, read.fit, rows));
         let mut sinks = sinks.collect::<Result<Vec<_>>>()?;
-        let names: Vec<_> = reads.iter().map(|read| read.path.first().map(String::as_bytes)).collect();
+        let names: Vec<_> =
+            reads.iter().map(|read| read.path.first().map(String::as_bytes)).collect();
         let mut misfits = BooleanBufferBuilder::new(rows);
         misfits.append_n(rows, false);
         let mut unknown = BTreeSet::new();
@@ -150,14 +153,23 @@ impl Body {
                 misfits.set_bit(row, true);
             }
         }
-        let prefix = |read: &Read| read.path.iter().map(|name| format!("{name}.")).collect::<String>();
-        unknown.extend(reads.iter().zip(&sinks).flat_map(|(read, sink)| sink.unknown(&prefix(read))));
+        let prefix =
+            |read: &Read| read.path.iter().map(|name| format!("{name}.")).collect::<String>();
+        unknown
+            .extend(reads.iter().zip(&sinks).flat_map(|(read, sink)| sink.unknown(&prefix(read))));
         let nulls = values.nulls().cloned();
         let bytes = Ok(Arc::new(values) as ArrayRef);
-        let columns = [bytes].into_iter().chain(sinks.into_iter().map(Sink::finish)).collect::<Result<_>>()?;
+        let columns = [bytes]
+            .into_iter()
+            .chain(sinks.into_iter().map(Sink::finish))
+            .collect::<Result<_>>()?;
         let body = StructArray::try_new(self.fields(), columns, nulls)?;
         let mut misfits = misfits.finish();
-        for (_, field) in reads.iter().zip(&body.columns()[1..]).filter(|(read, _)| self.required.contains(&read.path)) {
+        for (_, field) in reads
+            .iter()
+            .zip(&body.columns()[1..])
+            .filter(|(read, _)| self.required.contains(&read.path))
+        {
             misfits = &misfits | &(is_null(field)?.values() & is_not_null(&body)?.values());
         }
         Ok(Decoded { body, misfits, unknown })
@@ -187,7 +199,8 @@ fn push_nested(sink: &mut Sink, read: &Read, mut value: Option<&[u8]>, path: &[S
     let declared = read.fit == Fit::Exact && read.data_type != JSON;
     let mut fits = true;
     for name in path {
-        fits &= !declared || value.is_none_or(|value| matches!(value.first(), Some(b'{' | b'[' | b'n')));
+        fits &= !declared
+            || value.is_none_or(|value| matches!(value.first(), Some(b'{' | b'[' | b'n')));
         value = value.and_then(|value| json::get(value, name));
     }
     sink.push(value) && fits

@@ -42,18 +42,24 @@ pub(crate) fn parse(text: &str, lookup: Lookup<'_>) -> Result<Vec<Parsed>> {
         return Err(Error::invalid("the SQL is longer than the limit of 1 MiB"));
     }
     let text = text.trim_start_matches('\u{feff}');
-    let mut tokens = Tokenizer::new(&GenericDialect, text).tokenize_with_location().map_err(Error::sql)?;
+    let mut tokens =
+        Tokenizer::new(&GenericDialect, text).tokenize_with_location().map_err(Error::sql)?;
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
-    let constant = |token: &Token| matches!(token, Token::Comma | Token::Number(..) | Token::SingleQuotedString(_));
+    let constant = |token: &Token| {
+        matches!(token, Token::Comma | Token::Number(..) | Token::SingleQuotedString(_))
+    };
     if tokens.iter().filter(|token| !constant(&token.token)).count() > MAX_TERMS {
-        return Err(Error::invalid(format!("the SQL has more than {MAX_TERMS} words and operators")));
+        return Err(Error::invalid(format!(
+            "the SQL has more than {MAX_TERMS} words and operators"
+        )));
     }
     let statements = tokens.split(|token| token.token == Token::SemiColon);
     statements.filter(|tokens| !tokens.is_empty()).map(|tokens| statement(tokens, lookup)).collect()
 }
 
 fn statement(tokens: &[TokenWithSpan], lookup: Lookup<'_>) -> Result<Parsed> {
-    let mut rewrite = Rewrite { lookup, out: Vec::new(), settings: BTreeSet::new(), words: BTreeSet::new() };
+    let mut rewrite =
+        Rewrite { lookup, out: Vec::new(), settings: BTreeSet::new(), words: BTreeSet::new() };
     let plain: Vec<_> = tokens.iter().map(|token| token.token.clone()).collect();
     let mut at = 0;
     while at < tokens.len() {
@@ -70,13 +76,17 @@ fn statement(tokens: &[TokenWithSpan], lookup: Lookup<'_>) -> Result<Parsed> {
     let statement = parsed.map_err(|error| {
         let cause = match error {
             ParserError::ParserError(cause) if cause.contains("Line:") => cause,
-            ParserError::ParserError(cause) => format!("{cause}, in the statement that starts on line {line}"),
+            ParserError::ParserError(cause) => {
+                format!("{cause}, in the statement that starts on line {line}")
+            }
             other => other.to_string(),
         };
         with_spelling(Error::sql(format!("syntax error: {cause}")), &words)
     })?;
     if statement.visit(&mut Depth(0)).is_break() {
-        return Err(Error::invalid(format!("line {line}: expressions nest more than {MAX_DEPTH} deep")));
+        return Err(Error::invalid(format!(
+            "line {line}: expressions nest more than {MAX_DEPTH} deep"
+        )));
     }
     Ok(Parsed { statement, line, settings, words })
 }
@@ -129,7 +139,8 @@ impl Rewrite<'_> {
             // A subscript binds tighter than any operator, which is what `->` needs.
             [arrow @ (Token::Arrow | Token::LongArrow), name @ ..] => {
                 let (taken, name) = self.field(name).map_err(|error| error.at(place))?;
-                let mut tokens = vec![Token::LBracket, Token::SingleQuotedString(name), Token::RBracket];
+                let mut tokens =
+                    vec![Token::LBracket, Token::SingleQuotedString(name), Token::RBracket];
                 if *arrow == Token::LongArrow {
                     tokens.extend([Token::DoubleColon, word("TEXT")]);
                 }
@@ -152,7 +163,8 @@ impl Rewrite<'_> {
                         Keyword::PARTITION => !is_word(following.first(), "by"),
                         _ => false,
                     };
-                let token = if column { Token::make_word(&lower, Some('"')) } else { token.clone() };
+                let token =
+                    if column { Token::make_word(&lower, Some('"')) } else { token.clone() };
                 self.words.insert(lower);
                 (1, vec![token])
             }
@@ -164,11 +176,13 @@ impl Rewrite<'_> {
 
     fn field(&mut self, rest: &[Token]) -> Result<(usize, String)> {
         match rest {
-            [first, Token::LParen, ..] if is_word(Some(first), "setting") => match self.setting(rest)? {
-                Some(SettingValue::Text(name)) => Ok((4, format!("{DOTTED}{name}"))),
-                Some(_) => Err(Error::sql("a setting that names a field must end in .field")),
-                None => Ok((4, NO_FIELD.into())),
-            },
+            [first, Token::LParen, ..] if is_word(Some(first), "setting") => {
+                match self.setting(rest)? {
+                    Some(SettingValue::Text(name)) => Ok((4, format!("{DOTTED}{name}"))),
+                    Some(_) => Err(Error::sql("a setting that names a field must end in .field")),
+                    None => Ok((4, NO_FIELD.into())),
+                }
+            }
             [Token::Word(name), ..] => Ok((1, name.value.clone())),
             [Token::SingleQuotedString(name) | Token::Number(name, _), ..] => Ok((1, name.clone())),
             _ => Err(Error::sql("`->` needs a field's name after it")),
@@ -177,7 +191,9 @@ impl Rewrite<'_> {
 
     fn setting(&mut self, call: &[Token]) -> Result<Option<SettingValue>> {
         let [_, _, Token::SingleQuotedString(name), Token::RParen, ..] = call else {
-            return Err(Error::sql("setting takes one name in single quotes: setting('retention.ms')"));
+            return Err(Error::sql(
+                "setting takes one name in single quotes: setting('retention.ms')",
+            ));
         };
         self.settings.insert(name.clone());
         (self.lookup)(name)
@@ -192,13 +208,17 @@ fn starts_offset_clause(previous: Option<&Token>, next: Option<&Token>) -> bool 
 /// A setting's value as tokens, never as text that would be parsed again.
 fn constant(value: Option<SettingValue>) -> Vec<Token> {
     let number = |text: String| match text.strip_prefix('-') {
-        Some(digits) => vec![Token::LParen, Token::Minus, Token::Number(digits.into(), false), Token::RParen],
+        Some(digits) => {
+            vec![Token::LParen, Token::Minus, Token::Number(digits.into(), false), Token::RParen]
+        }
         None => vec![Token::Number(text, false)],
     };
     match value {
         Some(SettingValue::Integer(integer)) => number(integer.to_string()),
         Some(SettingValue::Float(float)) => number(format!("{float:?}")),
-        Some(SettingValue::Boolean(flag)) => vec![Token::make_keyword(if flag { "TRUE" } else { "FALSE" })],
+        Some(SettingValue::Boolean(flag)) => {
+            vec![Token::make_keyword(if flag { "TRUE" } else { "FALSE" })]
+        }
         Some(SettingValue::Text(text)) => vec![Token::SingleQuotedString(text)],
         None => vec![Token::make_keyword("NULL")],
     }

@@ -6,14 +6,19 @@ use std::sync::Arc;
 use chrono::DateTime;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::catalog::Session;
+use datafusion::common::DFSchemaRef;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::execution::disk_manager::DiskManagerBuilder;
 use datafusion::execution::memory_pool::{FairSpillPool, MemoryConsumer};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::execution::{SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext};
-use datafusion::common::DFSchemaRef;
+use datafusion::execution::{
+    SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext,
+};
 use datafusion::logical_expr::{EmptyRelation, Expr, LogicalPlan, Projection};
+use datafusion::optimizer::simplify_expressions::SimplifyExpressions;
+use datafusion::optimizer::{Analyzer, AnalyzerRule, Optimizer, OptimizerRule};
 use datafusion::physical_expr::PhysicalExpr;
-use datafusion::optimizer::{Analyzer, AnalyzerRule, Optimizer};
+use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::{self, ExecutionPlan};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionConfig;
@@ -21,7 +26,7 @@ use datafusion::prelude::SessionConfig;
 use super::exact::ExactArithmetic;
 use super::fold::{self, FoldPlanner};
 use super::spill::{Shelf, Spill};
-use super::top_one::TopOne;
+use super::top_one::{TopOne, unsorted};
 use super::typing::JsonTyping;
 use super::view::View;
 use super::{BATCH_ROWS, Source, functions};
@@ -54,7 +59,9 @@ impl Sources {
 
 impl Engine {
     pub fn new(store: &Store, now: i64) -> Result<Self> {
-        let mut config = SessionConfig::new().with_target_partitions(store.threads()).with_batch_size(BATCH_ROWS);
+        let mut config = SessionConfig::new()
+            .with_target_partitions(store.threads())
+            .with_batch_size(BATCH_ROWS);
         let options = config.options_mut();
         options.sql_parser.collect_spans = true;
         // Constants such as 0.1 are exact.
@@ -65,10 +72,13 @@ impl Engine {
         // The rest of the limit is for the row groups that are being read and written.
         let pool = (store.memory() / 4 * 3) as usize;
         let execution = &mut options.execution;
-        execution.sort_spill_reservation_bytes = execution.sort_spill_reservation_bytes.min(pool / 16 / store.threads());
+        execution.sort_spill_reservation_bytes =
+            execution.sort_spill_reservation_bytes.min(pool / 16 / store.threads());
         let runtime = RuntimeEnvBuilder::new()
             .with_memory_pool(Arc::new(FairSpillPool::new(pool)))
-            .with_disk_manager_builder(DiskManagerBuilder::default().with_max_temp_directory_size(u64::MAX));
+            .with_disk_manager_builder(
+                DiskManagerBuilder::default().with_max_temp_directory_size(u64::MAX),
+            );
         let mut rules: Vec<Arc<dyn AnalyzerRule + Send + Sync>> = vec![Arc::new(JsonTyping)];
         rules.extend(Analyzer::new().rules);
         rules.push(Arc::new(ExactArithmetic));
@@ -79,7 +89,8 @@ impl Engine {
             .with_analyzer_rules(rules);
         builder.scalar_functions().get_or_insert_default().extend(functions::all());
         let mut state = builder.build();
-        state.execution_props_mut().query_execution_start_time = DateTime::from_timestamp_millis(now);
+        state.execution_props_mut().query_execution_start_time =
+            DateTime::from_timestamp_millis(now);
         Ok(Self { state: Arc::new(state), now })
     }
 
@@ -94,7 +105,10 @@ impl Engine {
     /// A place for records that statements have computed, within the memory limit.
     pub fn shelf(&self) -> Arc<Shelf> {
         let consumer = MemoryConsumer::new("merged records").with_can_spill(true);
-        Arc::new(Shelf { memory: consumer.register(&self.state.runtime_env().memory_pool), file: Spill::default() })
+        Arc::new(Shelf {
+            memory: consumer.register(&self.state.runtime_env().memory_pool),
+            file: Spill::default(),
+        })
     }
 
     pub fn optimize(&self, plan: &LogicalPlan) -> Result<LogicalPlan> {
@@ -109,7 +123,8 @@ impl Engine {
     /// Optimizes a plan that runs on one partition, where an offset identifies a record.
     pub fn optimize_for_a_partition(&self, plan: &LogicalPlan) -> Result<LogicalPlan> {
         let rule = Optimizer::with_rules(vec![Arc::new(TopOne)]);
-        self.simplify(rule.optimize(self.optimize(plan)?, &*self.state, |_, _| {})?)
+        let plan = unsorted(self.optimize(plan)?)?.data;
+        self.simplify(rule.optimize(plan, &*self.state, |_, _| {})?)
     }
 
     /// The plan with each aggregate that can be a fold made one. Nothing optimizes it further.
@@ -118,22 +133,44 @@ impl Engine {
     }
 
     /// The operators for an optimized plan. If `ordered`, scans give their records in order.
-    pub async fn operators(&self, plan: &LogicalPlan, sources: &Sources, ordered: bool) -> Result<Arc<dyn ExecutionPlan>> {
+    pub async fn operators(
+        &self,
+        plan: &LogicalPlan,
+        sources: &Sources,
+        ordered: bool,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
         let mut state = (*self.state).clone();
         state.config_mut().set_extension(Arc::new(sources.clone()));
-        let records: u64 = sources.0.values().flat_map(|source| &source.views).map(View::records).sum();
+        let records: u64 =
+            sources.0.values().flat_map(|source| &source.views).map(View::records).sum();
         if ordered || records <= BATCH_ROWS as u64 {
             state.config_mut().options_mut().execution.target_partitions = 1;
         }
         let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(FoldPlanner)]);
-        Ok(planner.create_physical_plan(plan, &state).await?)
+        // Only scans yield by themselves, and a join can make hours of work from one of their
+        // batches, which nothing could cancel.
+        let yielding = |node: Arc<dyn ExecutionPlan>| {
+            Ok(match node.name().contains("Join") {
+                true => Transformed::yes(Arc::new(CooperativeExec::new(node)) as _),
+                false => Transformed::no(node),
+            })
+        };
+        Ok(planner.create_physical_plan(plan, &state).await?.transform_up(yielding)?.data)
     }
 
     /// An expression over rows of `schema`, typed as it would be in a statement.
     pub fn compile(&self, expr: Expr, schema: DFSchemaRef) -> Result<Arc<dyn PhysicalExpr>> {
-        let input = LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: true, schema: schema.clone() });
+        let input = LogicalPlan::EmptyRelation(EmptyRelation {
+            produce_one_row: true,
+            schema: schema.clone(),
+        });
         let plan = LogicalPlan::Projection(Projection::try_new(vec![expr], Arc::new(input))?);
-        let typed = self.state.analyzer().execute_and_check(plan, self.state.config_options(), |_, _| {})?;
+        let typed = self.state.analyzer().execute_and_check(
+            plan,
+            self.state.config_options(),
+            |_, _| {},
+        )?;
+        let typed = SimplifyExpressions::new().rewrite(typed, &*self.state)?.data;
         Ok(self.state.create_physical_expr(typed.expressions().swap_remove(0), &schema)?)
     }
 
@@ -142,8 +179,15 @@ impl Engine {
     }
 
     /// Starts an optimized plan. Its rows come in any order, over streams to be read side by side.
-    pub async fn streams(&self, plan: &LogicalPlan, sources: &Sources) -> Result<Vec<SendableRecordBatchStream>> {
-        Ok(physical_plan::execute_stream_partitioned(self.operators(plan, sources, false).await?, self.task())?)
+    pub async fn streams(
+        &self,
+        plan: &LogicalPlan,
+        sources: &Sources,
+    ) -> Result<Vec<SendableRecordBatchStream>> {
+        Ok(physical_plan::execute_stream_partitioned(
+            self.operators(plan, sources, false).await?,
+            self.task(),
+        )?)
     }
 
     pub async fn collect(&self, plan: &LogicalPlan, sources: &Sources) -> Result<Vec<RecordBatch>> {

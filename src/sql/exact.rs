@@ -13,13 +13,15 @@ use datafusion::common::{Column, DFSchema};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result as DfResult;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, Operator, Projection, Window, cast, lit};
+use datafusion::logical_expr::{
+    Aggregate, Expr, ExprSchemable, LogicalPlan, Operator, Projection, Window, cast, lit,
+};
 use datafusion::optimizer::AnalyzerRule;
 
+use super::JSON;
 use super::fields::JSON_NUMBER;
 use super::functions::internal;
 use super::typing::rewrite_expressions;
-use super::JSON;
 
 #[derive(Debug)]
 pub(super) struct ExactArithmetic;
@@ -49,12 +51,18 @@ fn checked(expr: Expr, schema: &DFSchema) -> DfResult<Expr> {
     };
     let types = [&binary.left, &binary.right].map(|side| side.get_type(schema).ok());
     let integers = types[0] == types[1] && types[0].as_ref().is_some_and(DataType::is_integer);
-    Ok(if integers { function.call(vec![(*binary.left).clone(), (*binary.right).clone()]) } else { expr })
+    Ok(if integers {
+        function.call(vec![(*binary.left).clone(), (*binary.right).clone()])
+    } else {
+        expr
+    })
 }
 
 fn widened(node: &LogicalPlan, input: &DFSchema) -> DfResult<Option<LogicalPlan>> {
     let (mut calls, groups) = match node {
-        LogicalPlan::Aggregate(aggregate) => (aggregate.aggr_expr.clone(), &aggregate.group_expr[..]),
+        LogicalPlan::Aggregate(aggregate) => {
+            (aggregate.aggr_expr.clone(), &aggregate.group_expr[..])
+        }
         LogicalPlan::Window(window) => (window.window_expr.clone(), &[][..]),
         _ => return Ok(None),
     };
@@ -66,11 +74,17 @@ fn widened(node: &LogicalPlan, input: &DFSchema) -> DfResult<Option<LogicalPlan>
         let mut wide = call.clone().unalias_nested().data;
         let (name, arguments, groups) = match &mut wide {
             Expr::AggregateFunction(call) => {
-                let plain = groups.iter().take_while(|group| !matches!(group, Expr::GroupingSet(_)));
-                (call.func.name().to_owned(), &mut call.params.args, columns[..plain.count()].to_vec())
+                let plain =
+                    groups.iter().take_while(|group| !matches!(group, Expr::GroupingSet(_)));
+                (
+                    call.func.name().to_owned(),
+                    &mut call.params.args,
+                    columns[..plain.count()].to_vec(),
+                )
             }
             Expr::WindowFunction(call) => {
-                let groups = call.params.partition_by.iter().filter_map(|group| group.try_as_col().cloned());
+                let groups =
+                    call.params.partition_by.iter().filter_map(|group| group.try_as_col().cloned());
                 (call.fun.name().to_owned(), &mut call.params.args, groups.collect())
             }
             _ => continue,
@@ -81,32 +95,40 @@ fn widened(node: &LogicalPlan, input: &DFSchema) -> DfResult<Option<LogicalPlan>
         let result = Expr::Column(Column::from_name(&wide_name));
         let declared = node.schema().field(first_call + index).data_type();
         let narrowed = |declared: &DataType, within_64_bits: bool| {
-            let groups = groups.iter().flat_map(|group| [lit(group.name.clone()), Expr::Column(group.clone())]);
+            let groups = groups
+                .iter()
+                .flat_map(|group| [lit(group.name.clone()), Expr::Column(group.clone())]);
             internal::narrow_sum(result.clone(), declared, within_64_bits, groups)
         };
-        let (wider, narrow) = match (name.as_str(), argument.get_type(input).unwrap_or(DataType::Null)) {
-            ("sum", from) if from.is_integer() => {
-                (cast(argument.clone(), DataType::Decimal128(38, 0)), narrowed(declared, false))
-            }
-            ("sum", from @ DataType::Decimal128(19.., scale)) => {
-                (cast(argument.clone(), DataType::Decimal256(76, scale)), narrowed(declared, from == JSON_NUMBER))
-            }
-            ("min" | "max", JSON) => {
-                (internal::JSON_ORDER.call(vec![argument.clone()]), internal::JSON_OF_ORDER.call(vec![result]))
-            }
-            _ => continue,
-        };
+        let (wider, narrow) =
+            match (name.as_str(), argument.get_type(input).unwrap_or(DataType::Null)) {
+                ("sum", from) if from.is_integer() => {
+                    (cast(argument.clone(), DataType::Decimal128(38, 0)), narrowed(declared, false))
+                }
+                ("sum", from @ DataType::Decimal128(19.., scale)) => (
+                    cast(argument.clone(), DataType::Decimal256(76, scale)),
+                    narrowed(declared, from == JSON_NUMBER),
+                ),
+                ("min" | "max", JSON) => (
+                    internal::JSON_ORDER.call(vec![argument.clone()]),
+                    internal::JSON_OF_ORDER.call(vec![result]),
+                ),
+                _ => continue,
+            };
         *argument = wider;
         *call = wide.alias(wide_name);
         results[first_call + index] = narrow.alias_qualified(column.relation.clone(), &column.name);
         changed = true;
     }
-    let wide = match node {
-        LogicalPlan::Aggregate(aggregate) if changed => {
-            LogicalPlan::Aggregate(Aggregate::try_new(aggregate.input.clone(), groups.to_vec(), calls)?)
-        }
-        LogicalPlan::Window(window) if changed => LogicalPlan::Window(Window::try_new(calls, window.input.clone())?),
-        _ => return Ok(None),
-    };
+    let wide =
+        match node {
+            LogicalPlan::Aggregate(aggregate) if changed => LogicalPlan::Aggregate(
+                Aggregate::try_new(aggregate.input.clone(), groups.to_vec(), calls)?,
+            ),
+            LogicalPlan::Window(window) if changed => {
+                LogicalPlan::Window(Window::try_new(calls, window.input.clone())?)
+            }
+            _ => return Ok(None),
+        };
     Ok(Some(LogicalPlan::Projection(Projection::try_new(results, Arc::new(wide))?)))
 }

@@ -8,7 +8,9 @@ use datafusion::common::{Column, DFSchema, ScalarValue, TableReference};
 use datafusion::error::Result as DfResult;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawAggregateExpr, RawBinaryExpr, RawFieldAccessExpr};
+use datafusion::logical_expr::planner::{
+    ExprPlanner, PlannerResult, RawAggregateExpr, RawBinaryExpr, RawFieldAccessExpr,
+};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, GetFieldAccess, LogicalPlan, Operator, lit};
 use datafusion::sql::sqlparser::ast::BinaryOperator;
@@ -49,26 +51,36 @@ impl Fields {
             (None, Some(source)) => (source, Vec::new(), parent),
             (None, None) if parent_type.is_nested() => return Ok(None),
             (None, None) => {
-                let names = name.strip_prefix(DOTTED).map_or(vec![name], |path| path.split('.').collect());
+                let names =
+                    name.strip_prefix(DOTTED).map_or(vec![name], |path| path.split('.').collect());
                 let arguments = [parent.clone()].into_iter().chain(names.into_iter().map(lit));
                 return Ok(Some(functions::JSON_GET.call(arguments.collect())));
             }
         };
-        let schema = self.bodies.lock().get(source).map(|body| body.schema.clone()).unwrap_or_default();
+        let schema =
+            self.bodies.lock().get(source).map(|body| body.schema.clone()).unwrap_or_default();
         match name.strip_prefix(DOTTED) {
-            Some(name) if schema.fields().find(name).is_none() => path.extend(name.split('.').map(String::from)),
+            Some(name) if schema.fields().find(name).is_none() => {
+                path.extend(name.split('.').map(String::from))
+            }
             whole => path.push(whole.unwrap_or(name).into()),
         }
         if schema.fields().find(&path[0]).is_none()
-            && let Some(field) = schema.fields().iter().find(|field| field.name().eq_ignore_ascii_case(&path[0]))
+            && let Some(field) =
+                schema.fields().iter().find(|field| field.name().eq_ignore_ascii_case(&path[0]))
         {
             // A guess will do for a query, but not for a statement that deletes.
             if self.purpose == Purpose::Policy {
-                return Err(Error::sql(format!("the schema has no field {:?}; did you mean {:?}?", path[0], field.name())));
+                return Err(Error::sql(format!(
+                    "the schema has no field {:?}; did you mean {:?}?",
+                    path[0],
+                    field.name()
+                )));
             }
             path[0] = field.name().clone();
         }
-        let declared = schema.type_of(&path).filter(|t| self.purpose == Purpose::Query || !has_struct(t));
+        let declared =
+            schema.type_of(&path).filter(|t| self.purpose == Purpose::Query || !has_struct(t));
         let read = Read { path, data_type: declared.unwrap_or(JSON), fit: Fit::Exact };
         Ok(Some(BodyField::call(source, read, body.clone())))
     }
@@ -85,31 +97,43 @@ impl Fields {
                 let expr = expr.transform_up(|expr| match &expr {
                     Expr::ScalarFunction(call) if call.name() == "required" => {
                         for argument in &call.args {
-                            let field = BodyField::of(argument).ok_or_else(|| Error::sql("required takes fields of body"))?.0;
+                            let field = BodyField::of(argument)
+                                .ok_or_else(|| Error::sql("required takes fields of body"))?
+                                .0;
                             required.insert((field.source.clone(), field.read.clone()));
                         }
                         // A policy does not see a record that lacks one. A query does, and must filter.
                         let present = call.args.iter().cloned().map(Expr::is_not_null);
-                        Ok(Transformed::yes(conjunction(present.filter(|_| self.purpose == Purpose::Query)).unwrap_or(lit(true))))
+                        Ok(Transformed::yes(
+                            conjunction(present.filter(|_| self.purpose == Purpose::Query))
+                                .unwrap_or(lit(true)),
+                        ))
                     }
                     _ => Ok(cast_as_read(&expr).map_or(Transformed::no(expr), Transformed::yes)),
                 })?;
                 expr.data.apply(|expr| {
-                    reads.extend(BodyField::of(expr).map(|(field, _)| (field.source.clone(), field.read.clone())));
-                    calls_document |= matches!(expr, Expr::ScalarFunction(call) if call.name() == "document");
+                    reads.extend(
+                        BodyField::of(expr)
+                            .map(|(field, _)| (field.source.clone(), field.read.clone())),
+                    );
+                    calls_document |=
+                        matches!(expr, Expr::ScalarFunction(call) if call.name() == "document");
                     Ok(TreeNodeRecursion::Continue)
                 })?;
                 Ok(expr.update_data(|expr| name.restore(expr)))
             })
         })?;
         for (source, body) in self.bodies.lock().iter_mut() {
-            for (_, read) in required.iter().filter(|(of, _)| of == source && self.purpose == Purpose::Policy) {
+            for (_, read) in
+                required.iter().filter(|(of, _)| of == source && self.purpose == Purpose::Policy)
+            {
                 body.required.insert(read.path.clone());
                 if !reads.iter().any(|(of, other)| of == source && other.path == read.path) {
                     reads.insert((source.clone(), read.clone()));
                 }
             }
-            body.reads = reads.iter().filter(|(of, _)| of == source).map(|(_, read)| read.clone()).collect();
+            body.reads =
+                reads.iter().filter(|(of, _)| of == source).map(|(_, read)| read.clone()).collect();
             body.parses = calls_document || !body.reads.is_empty();
         }
         Ok(plan.data)
@@ -122,13 +146,19 @@ fn cast_as_read(expr: &Expr) -> Option<Expr> {
     let (field, body) = BodyField::of(&cast.expr)?;
     let data_type = cast.field.data_type().clone();
     let fit = if data_type == JSON { Fit::Exact } else { Fit::Loose };
-    let readable = field.read.data_type == JSON && !data_type.is_binary() && Sink::new(&data_type, fit, 0).is_ok();
+    let readable = field.read.data_type == JSON
+        && !data_type.is_binary()
+        && Sink::new(&data_type, fit, 0).is_ok();
     let read = Read { path: field.read.path.clone(), data_type, fit };
     (readable || read.data_type == JSON).then(|| BodyField::call(&field.source, read, body.clone()))
 }
 
 impl ExprPlanner for Fields {
-    fn plan_field_access(&self, access: RawFieldAccessExpr, schema: &DFSchema) -> DfResult<PlannerResult<RawFieldAccessExpr>> {
+    fn plan_field_access(
+        &self,
+        access: RawFieldAccessExpr,
+        schema: &DFSchema,
+    ) -> DfResult<PlannerResult<RawFieldAccessExpr>> {
         if let GetFieldAccess::NamedStructField { name } = &access.field_access
             && let Some(Some(name)) = name.try_as_str()
             && let Some(expr) = self.member(&access.expr, &access.expr.get_type(schema)?, name)?
@@ -144,13 +174,20 @@ impl ExprPlanner for Fields {
         qualifier: Option<&TableReference>,
         names: &[String],
     ) -> DfResult<PlannerResult<Vec<Expr>>> {
-        let body = body::source(field.data_type()).map(|_| Expr::Column(Column::new(qualifier.cloned(), field.name())));
-        let step = |parent: Option<Expr>, name: &String| parent.map_or(Ok(None), |parent| self.member(&parent, field.data_type(), name));
+        let body = body::source(field.data_type())
+            .map(|_| Expr::Column(Column::new(qualifier.cloned(), field.name())));
+        let step = |parent: Option<Expr>, name: &String| {
+            parent.map_or(Ok(None), |parent| self.member(&parent, field.data_type(), name))
+        };
         let expr = names.iter().try_fold(body, step)?;
         Ok(expr.map_or(PlannerResult::Original(Vec::new()), PlannerResult::Planned))
     }
 
-    fn plan_binary_op(&self, binary: RawBinaryExpr, schema: &DFSchema) -> DfResult<PlannerResult<RawBinaryExpr>> {
+    fn plan_binary_op(
+        &self,
+        binary: RawBinaryExpr,
+        schema: &DFSchema,
+    ) -> DfResult<PlannerResult<RawBinaryExpr>> {
         let operator = match binary.op {
             BinaryOperator::Eq => Operator::Eq,
             BinaryOperator::NotEq => Operator::NotEq,
@@ -166,10 +203,22 @@ impl ExprPlanner for Fields {
 
     fn plan_aggregate(&self, raw: RawAggregateExpr) -> DfResult<PlannerResult<RawAggregateExpr>> {
         let call = |args| {
-            let RawAggregateExpr { func, distinct, filter, order_by, null_treatment, .. } = raw.clone();
-            Expr::AggregateFunction(AggregateFunction::new_udf(func, args, distinct, filter, order_by, null_treatment))
+            let RawAggregateExpr { func, distinct, filter, order_by, null_treatment, .. } =
+                raw.clone();
+            Expr::AggregateFunction(AggregateFunction::new_udf(
+                func,
+                args,
+                distinct,
+                filter,
+                order_by,
+                null_treatment,
+            ))
         };
-        let untyped = raw.args.first().and_then(BodyField::of).filter(|(field, _)| field.read.data_type == JSON);
+        let untyped = raw
+            .args
+            .first()
+            .and_then(BodyField::of)
+            .filter(|(field, _)| field.read.data_type == JSON);
         Ok(match (raw.func.name(), untyped) {
             ("sum" | "avg", Some((field, body))) => {
                 let read = Read { data_type: JSON_NUMBER, ..field.read.clone() };
@@ -177,7 +226,9 @@ impl ExprPlanner for Fields {
                 PlannerResult::Planned(internal::JSON_NUMBER.call(vec![total]))
             }
             // Its result has the Arrow type that means JSON here.
-            ("string_agg", _) => PlannerResult::Planned(internal::TEXT.call(vec![call(raw.args.clone())])),
+            ("string_agg", _) => {
+                PlannerResult::Planned(internal::TEXT.call(vec![call(raw.args.clone())]))
+            }
             _ => PlannerResult::Original(raw),
         })
     }

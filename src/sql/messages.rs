@@ -8,7 +8,9 @@ use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::datasource::DefaultTableSource;
 use datafusion::error::Result as DfResult;
-use datafusion::logical_expr::{Expr, LogicalPlan, TableProviderFilterPushDown, TableScan, TableType};
+use datafusion::logical_expr::{
+    Expr, LogicalPlan, TableProviderFilterPushDown, TableScan, TableType,
+};
 use datafusion::physical_plan::ExecutionPlan;
 
 use super::body::Body;
@@ -51,7 +53,9 @@ impl Messages {
             TableColumn::Partition => Field::new("partition", DataType::Int32, false),
             TableColumn::Stored(column) => stored(column),
             TableColumn::Body => Field::new("body", DataType::Struct(body.fields()), true),
-            TableColumn::CleanedAt => stored(Column::AppendedAt).with_name("cleaned_at").with_nullable(true),
+            TableColumn::CleanedAt => {
+                stored(Column::AppendedAt).with_name("cleaned_at").with_nullable(true)
+            }
         });
         Self { body: Arc::new(body), schema: Arc::new(Schema::new(fields.to_vec())) }
     }
@@ -67,7 +71,10 @@ impl TableProvider for Messages {
         TableType::Base
     }
 
-    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> DfResult<Vec<TableProviderFilterPushDown>> {
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> DfResult<Vec<TableProviderFilterPushDown>> {
         let support = |filter: &&Expr| {
             let has_subquery = filter.exists(|expr| {
                 Ok(matches!(expr, Expr::ScalarSubquery(_) | Expr::Exists(_) | Expr::InSubquery(_)))
@@ -89,7 +96,15 @@ impl TableProvider for Messages {
     ) -> DfResult<Arc<dyn ExecutionPlan>> {
         let source = Sources::bound(state, &self.body.source)?;
         let projection = projection.cloned().unwrap_or_else(|| (0..COLUMNS.len()).collect());
-        let scan = ScanExec::new(state, source, self.body.clone(), &self.schema, projection, filters, limit);
+        let scan = ScanExec::new(
+            state,
+            source,
+            self.body.clone(),
+            &self.schema,
+            projection,
+            filters,
+            limit,
+        );
         Ok(Arc::new(scan?))
     }
 }

@@ -34,14 +34,21 @@ impl Metadata {
 
 fn segments(views: &[View]) -> Vec<(&'static str, ArrayRef)> {
     let parts = || {
-        let parts = views.iter().flat_map(|view| view.live_parts().map(|part| (view.partition, part)));
+        let parts =
+            views.iter().flat_map(|view| view.live_parts().map(|part| (view.partition, part)));
         parts.filter_map(|(partition, part)| Some((partition, part, part.segment()?)))
     };
     let values = |get: fn(&Part) -> i64| parts().map(|(_, part, _)| get(part)).collect::<Vec<_>>();
     let integers = |get| Arc::new(Int64Array::from(values(get))) as ArrayRef;
     vec![
-        ("partition", Arc::new(Int32Array::from_iter_values(parts().map(|(partition, ..)| partition)))),
-        ("path", Arc::new(StringViewArray::from_iter_values(parts().map(|(.., segment)| &segment.path)))),
+        (
+            "partition",
+            Arc::new(Int32Array::from_iter_values(parts().map(|(partition, ..)| partition))),
+        ),
+        (
+            "path",
+            Arc::new(StringViewArray::from_iter_values(parts().map(|(.., segment)| &segment.path))),
+        ),
         ("first_offset", integers(|part| part.stats.first_offset)),
         ("last_offset", integers(|part| part.stats.last_offset)),
         ("records", integers(|part| part.records as i64)),
@@ -55,9 +62,13 @@ fn segments(views: &[View]) -> Vec<(&'static str, ArrayRef)> {
 }
 
 fn cursors(views: &[View]) -> Vec<(&'static str, ArrayRef)> {
-    let all = || views.iter().flat_map(|view| view.cursors.iter().map(|cursor| (view.partition, cursor)));
+    let all =
+        || views.iter().flat_map(|view| view.cursors.iter().map(|cursor| (view.partition, cursor)));
     vec![
-        ("partition", Arc::new(Int32Array::from_iter_values(all().map(|(partition, _)| partition)))),
+        (
+            "partition",
+            Arc::new(Int32Array::from_iter_values(all().map(|(partition, _)| partition))),
+        ),
         ("name", Arc::new(StringViewArray::from_iter_values(all().map(|(_, cursor)| &cursor.0)))),
         ("offset", Arc::new(Int64Array::from_iter_values(all().map(|(_, cursor)| cursor.1)))),
         ("updated_at", timestamps(all().map(|(_, cursor)| cursor.2).collect::<Vec<_>>())),

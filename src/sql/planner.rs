@@ -14,7 +14,9 @@ use datafusion::datasource::{ViewTable, provider_as_source};
 use datafusion::error::{DataFusionError, Result as DfResult};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
-use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, TableSource, WindowUDF};
+use datafusion::logical_expr::{
+    AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, TableSource, WindowUDF,
+};
 use datafusion::sql::planner::SqlToRel;
 use datafusion::sql::sqlparser::ast;
 use parking_lot::Mutex;
@@ -62,10 +64,12 @@ impl Engine {
         let fields = Arc::new(Fields { bodies: Mutex::default(), purpose });
         let mut planners = vec![fields.clone() as Arc<dyn ExprPlanner>];
         planners.extend_from_slice(self.state().expr_planners());
-        let context = Context { state: self.state(), now: self.now(), tables, fields: &fields, planners };
+        let context =
+            Context { state: self.state(), now: self.now(), tables, fields: &fields, planners };
         let plan = || {
             let plan = SqlToRel::new(&context).sql_statement_to_plan(parsed.statement.clone());
-            plan.and_then(|plan| fields.learn(plan)).map_err(|error| with_spelling(placed(error), &parsed.words))
+            plan.and_then(|plan| fields.learn(plan))
+                .map_err(|error| with_spelling(placed(error), &parsed.words))
         };
         let mut planned = plan()?;
         if fields.bodies.lock().values().any(|body| body.parses) {
@@ -81,14 +85,17 @@ fn placed(error: DataFusionError) -> Error {
     let span = error.diagnostic().and_then(|diagnostic| diagnostic.span);
     let error = Error::from(error);
     let message = error.to_string();
-    let mut message = message.split("\n\tCandidate functions").next().unwrap_or_default().to_owned();
+    let mut message =
+        message.split("\n\tCandidate functions").next().unwrap_or_default().to_owned();
     if message.contains("LargeUtf8") {
         message = message.replace("LargeUtf8", "JSON");
         message += "\nA field outside the schema has type JSON: cast it, as in CAST(body->n AS BIGINT), \
                     or add it with `lithify topic alter --schema`";
     }
     let error = Error::new(error.kind(), message);
-    span.map_or(error.clone(), |at| error.at(format!("line {}, column {}", at.start.line, at.start.column)))
+    span.map_or(error.clone(), |at| {
+        error.at(format!("line {}, column {}", at.start.line, at.start.column))
+    })
 }
 
 struct Context<'a> {
@@ -111,14 +118,23 @@ impl ContextProvider for Context<'_> {
         }))
     }
 
-    fn get_table_function_source(&self, name: &str, args: Vec<Expr>) -> DfResult<Arc<dyn TableSource>> {
+    fn get_table_function_source(
+        &self,
+        name: &str,
+        args: Vec<Expr>,
+    ) -> DfResult<Arc<dyn TableSource>> {
         let function = self.state.table_functions().get(name);
-        let function = function.ok_or_else(|| plan_datafusion_err!("there is no table function {name}"))?;
+        let function =
+            function.ok_or_else(|| plan_datafusion_err!("there is no table function {name}"))?;
         let args = datafusion::catalog::TableFunctionArgs::new(&args, self.state);
         Ok(provider_as_source(function.create_table_provider_with_args(args)?))
     }
 
-    fn create_cte_work_table(&self, name: &str, schema: SchemaRef) -> DfResult<Arc<dyn TableSource>> {
+    fn create_cte_work_table(
+        &self,
+        name: &str,
+        schema: SchemaRef,
+    ) -> DfResult<Arc<dyn TableSource>> {
         Ok(provider_as_source(Arc::new(CteWorkTable::new(name, schema))))
     }
 
@@ -131,7 +147,8 @@ impl ContextProvider for Context<'_> {
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        functions::of_the_clock(name, self.now).or_else(|| self.state.scalar_functions().get(name).cloned())
+        functions::of_the_clock(name, self.now)
+            .or_else(|| self.state.scalar_functions().get(name).cloned())
     }
 
     fn get_higher_order_meta(&self, name: &str) -> Option<Arc<HigherOrderUDF>> {

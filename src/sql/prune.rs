@@ -90,22 +90,27 @@ pub(crate) struct Facts<'a>(pub &'a View, pub &'a Stats);
 impl Facts<'_> {
     /// What the conditions come to together.
     pub fn judge<'e>(self, conditions: impl IntoIterator<Item = &'e Expr>) -> Outcomes {
-        conditions.into_iter().fold(Outcomes::TRUE, |all, condition| all.and(self.outcomes(condition)))
+        conditions
+            .into_iter()
+            .fold(Outcomes::TRUE, |all, condition| all.and(self.outcomes(condition)))
     }
 
     fn outcomes(self, condition: &Expr) -> Outcomes {
-        let compare = |left: &Expr, operator, right: &Expr| match (self.bounds(left), self.bounds(right)) {
-            (Some(left), Some(right)) => left.compare(operator, right),
-            _ => Outcomes::ANY,
-        };
+        let compare =
+            |left: &Expr, operator, right: &Expr| match (self.bounds(left), self.bounds(right)) {
+                (Some(left), Some(right)) => left.compare(operator, right),
+                _ => Outcomes::ANY,
+            };
         let is_true = |inner: &Expr| {
             let inner = self.outcomes(inner);
             Outcomes { true_: inner.true_, false_: inner.false_ || inner.null, null: false }
         };
         match condition {
-            Expr::Literal(ScalarValue::Boolean(value), _) => {
-                Outcomes { true_: *value == Some(true), false_: *value == Some(false), null: value.is_none() }
-            }
+            Expr::Literal(ScalarValue::Boolean(value), _) => Outcomes {
+                true_: *value == Some(true),
+                false_: *value == Some(false),
+                null: value.is_none(),
+            },
             Expr::Not(inner) => self.outcomes(inner).not(),
             Expr::IsTrue(inner) => is_true(inner),
             Expr::IsNotTrue(inner) => is_true(inner).not(),
@@ -114,7 +119,12 @@ impl Facts<'_> {
             Expr::BinaryExpr(binary) => match binary.op {
                 Operator::And => self.outcomes(&binary.left).and(self.outcomes(&binary.right)),
                 Operator::Or => self.outcomes(&binary.left).or(self.outcomes(&binary.right)),
-                operator @ (Operator::Eq | Operator::NotEq | Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq) => compare(&binary.left, operator, &binary.right),
+                operator @ (Operator::Eq
+                | Operator::NotEq
+                | Operator::Lt
+                | Operator::LtEq
+                | Operator::Gt
+                | Operator::GtEq) => compare(&binary.left, operator, &binary.right),
                 _ => Outcomes::ANY,
             },
             Expr::InList(list) => {
@@ -146,10 +156,12 @@ impl Facts<'_> {
                 "timestamp" => millis(stats.min_timestamp, stats.max_timestamp),
                 "appended_at" => millis(stats.min_appended_at, stats.max_appended_at),
                 "cleaned_at" => {
-                    let mark = |offset: i64| view.cleaned.partition_point(|&(end, _)| end <= offset);
+                    let mark =
+                        |offset: i64| view.cleaned.partition_point(|&(end, _)| end <= offset);
                     let (first, last) = (mark(stats.first_offset), mark(stats.last_offset));
                     let marks = view.cleaned.iter().take(last + 1).skip(first).map(|&(_, at)| at);
-                    let range = marks.clone().min().zip(marks.max()).and_then(|(a, b)| millis(a, b).range);
+                    let range =
+                        marks.clone().min().zip(marks.max()).and_then(|(a, b)| millis(a, b).range);
                     Bounds { range, nullable: last == view.cleaned.len(), instant: true }
                 }
                 _ => return None,
@@ -163,15 +175,20 @@ impl Facts<'_> {
                 _ => return None,
             },
             // Only a cast that loses nothing leaves the bounds as they are.
-            Expr::Cast(cast) => self.bounds(&cast.expr).filter(|inner| match cast.field.data_type() {
-                DataType::Int64 => !inner.instant,
-                DataType::Timestamp(unit, _) => {
-                    inner.instant && *unit != TimeUnit::Second && cast.expr.try_as_col().is_some()
-                }
-                _ => false,
-            })?,
+            Expr::Cast(cast) => {
+                self.bounds(&cast.expr).filter(|inner| match cast.field.data_type() {
+                    DataType::Int64 => !inner.instant,
+                    DataType::Timestamp(unit, _) => {
+                        inner.instant
+                            && *unit != TimeUnit::Second
+                            && cast.expr.try_as_col().is_some()
+                    }
+                    _ => false,
+                })?
+            }
             Expr::ScalarFunction(call) if call.name() == "least" => {
-                let mut names: Vec<_> = call.args.iter().map(|a| Some(a.try_as_col()?.name.as_str())).collect();
+                let mut names: Vec<_> =
+                    call.args.iter().map(|a| Some(a.try_as_col()?.name.as_str())).collect();
                 names.sort();
                 (names == [Some("appended_at"), Some("timestamp")])
                     .then(|| millis(stats.min_age_from, stats.max_age_from))?

@@ -1,11 +1,12 @@
 //! The result of a query.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::datatypes::{FieldRef, SchemaRef};
 use datafusion::common::tree_node::TreeNode;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
@@ -13,7 +14,7 @@ use datafusion::physical_plan::execute_stream;
 use futures::{Stream, StreamExt};
 
 use super::functions::internal;
-use super::{Engine, Sources, body};
+use super::{Engine, Sources, body, table_scans};
 use crate::Result;
 
 /// A stream of the batches of a result. Dropping it cancels the work.
@@ -29,9 +30,13 @@ impl Engine {
     /// A query's plan with each whole `body` in its result as JSON.
     pub fn shown(plan: LogicalPlan) -> Result<LogicalPlan> {
         let is_body = |index: usize| body::source(plan.schema().field(index).data_type()).is_some();
-        let columns = plan.schema().columns().into_iter().enumerate().map(|(index, column)| match is_body(index) {
-            true => internal::SHOWN.call(vec![Expr::Column(column.clone())]).alias_qualified(column.relation, column.name),
-            false => Expr::Column(column),
+        let columns = plan.schema().columns().into_iter().enumerate().map(|(index, column)| {
+            match is_body(index) {
+                true => internal::SHOWN
+                    .call(vec![Expr::Column(column.clone())])
+                    .alias_qualified(column.relation, column.name),
+                false => Expr::Column(column),
+            }
         });
         let columns: Vec<_> = columns.collect();
         if columns.iter().all(|column| column.try_as_col().is_some()) {
@@ -40,18 +45,49 @@ impl Engine {
         Ok(LogicalPlanBuilder::new(plan).project(columns)?.build()?)
     }
 
+    /// Takes the table's name out of the names that expressions give their columns, unless that
+    /// makes two alike: `sum(flights.body->n)` becomes `sum(body->n)`.
+    fn with_short_names(plan: LogicalPlan) -> Result<LogicalPlan> {
+        let [scan] = &table_scans(&plan)?[..] else { return Ok(plan) };
+        let (table, columns) = (&scan.table_name, plan.schema().columns());
+        let shorten = |name: String, field: &FieldRef| {
+            name.replace(&format!("{table}.{}", field.name()), field.name())
+        };
+        let names: Vec<_> = columns
+            .iter()
+            .map(|column| scan.projected_schema.fields().iter().fold(column.name.clone(), shorten))
+            .collect();
+        if names.iter().eq(columns.iter().map(|column| &column.name))
+            || BTreeSet::from_iter(&names).len() < names.len()
+        {
+            return Ok(plan);
+        }
+        let renamed =
+            columns.into_iter().zip(names).map(|(column, name)| Expr::Column(column).alias(name));
+        Ok(LogicalPlanBuilder::new(plan).project(renamed)?.build()?)
+    }
+
     /// Runs a query. `spans` are the topic, partition, log start and next offset of what it reads.
-    pub async fn rows(&self, plan: LogicalPlan, sources: Sources, spans: Vec<(String, i32, i64, i64)>) -> Result<Rows> {
-        let mut plan = self.optimize(&Self::shown(plan)?)?;
+    pub async fn rows(
+        &self,
+        plan: LogicalPlan,
+        sources: Sources,
+        spans: Vec<(String, i32, i64, i64)>,
+    ) -> Result<Rows> {
+        let mut plan = self.optimize(&Self::with_short_names(Self::shown(plan)?)?)?;
         if !matches!(plan, LogicalPlan::Explain(_) | LogicalPlan::Analyze(_)) {
             plan = self.specialize(plan, &sources).await?;
         }
         // A query that only filters and projects gives its rows in the log's order.
         let reorders = plan.exists(|node| {
             use LogicalPlan::{Filter, Limit, Projection, SubqueryAlias, TableScan, Unnest};
-            Ok(!matches!(node, Filter(_) | Limit(_) | Projection(_) | SubqueryAlias(_) | TableScan(_) | Unnest(_)))
+            Ok(!matches!(
+                node,
+                Filter(_) | Limit(_) | Projection(_) | SubqueryAlias(_) | TableScan(_) | Unnest(_)
+            ))
         })?;
-        let batches = execute_stream(self.operators(&plan, &sources, !reorders).await?, self.task())?;
+        let batches =
+            execute_stream(self.operators(&plan, &sources, !reorders).await?, self.task())?;
         Ok(Rows { batches, sources, spans })
     }
 }

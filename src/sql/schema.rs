@@ -112,7 +112,8 @@ fn stored_fields(fields: &Fields, depth: usize) -> Result<Fields> {
         if !seen.insert(name) {
             return Err(Error::invalid(format!("the field {name:?} comes twice")));
         }
-        let data_type = stored_type(field.data_type(), depth).map_err(|e| e.at(format!("{name:?}")))?;
+        let data_type =
+            stored_type(field.data_type(), depth).map_err(|e| e.at(format!("{name:?}")))?;
         Ok(Field::new(name, data_type, true))
     });
     stored.collect()
@@ -128,7 +129,9 @@ fn stored_type(data_type: &DataType, depth: usize) -> Result<DataType> {
         Date32 | Date64 => Date32,
         Time32(_) | Time64(_) => Time64(TimeUnit::Microsecond),
         Timestamp(..) => Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
-        Decimal32(p, s) | Decimal64(p, s) | Decimal128(p, s) | Decimal256(p, s) if *p <= 38 && *s >= 0 => {
+        Decimal32(p, s) | Decimal64(p, s) | Decimal128(p, s) | Decimal256(p, s)
+            if *p <= 38 && *s >= 0 =>
+        {
             Decimal128(*p, *s)
         }
         Dictionary(_, values) => stored_type(values, depth)?,
@@ -163,7 +166,9 @@ impl Columns {
 
     fn expected(&self, what: &str) -> Error {
         let found = self.0.last().map_or("the end".into(), |token| format!("`{token}`"));
-        Error::invalid(format!("expected {what}, found {found}; write it as `id BIGINT, name TEXT`"))
+        Error::invalid(format!(
+            "expected {what}, found {found}; write it as `id BIGINT, name TEXT`"
+        ))
     }
 
     fn take(&mut self, token: &Token) -> bool {
@@ -227,7 +232,9 @@ impl Columns {
             "DECIMAL" | "NUMERIC" => match self.arguments()?[..] {
                 [] => DataType::Decimal128(38, 10),
                 [digits @ 1..=38] => DataType::Decimal128(digits as u8, 0),
-                [digits @ 1..=38, scale] if scale <= digits => DataType::Decimal128(digits as u8, scale as i8),
+                [digits @ 1..=38, scale] if scale <= digits => {
+                    DataType::Decimal128(digits as u8, scale as i8)
+                }
                 _ => return Err(Error::invalid("DECIMAL(p,s) needs 1 <= p <= 38 and s <= p")),
             },
             name => {
@@ -235,7 +242,9 @@ impl Columns {
                 let found = scalars().into_iter().find(|(names, _)| names.contains(&name));
                 found.map(|(_, data_type)| data_type).ok_or_else(|| {
                     let known = scalars().map(|(names, _)| names[0]).join(", ");
-                    Error::invalid(format!("{name} is no type; use {known}, DECIMAL(p,s), STRUCT<…> or T[]"))
+                    Error::invalid(format!(
+                        "{name} is no type; use {known}, DECIMAL(p,s), STRUCT<…> or T[]"
+                    ))
                 })?
             }
         };

@@ -7,7 +7,9 @@ use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::error::Result as DfResult;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::{EmptyRelation, Expr, LogicalPlan, LogicalPlanBuilder, Sort, TableScan, lit};
+use datafusion::logical_expr::{
+    EmptyRelation, Expr, LogicalPlan, LogicalPlanBuilder, Sort, TableScan, lit,
+};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
@@ -20,10 +22,15 @@ use crate::{Error, Result};
 impl Engine {
     /// Removes the scans that can find nothing, and replaces scalar subqueries by their values so
     /// that the conditions which use them prune too.
-    pub fn specialize<'a>(&'a self, plan: LogicalPlan, sources: &'a Sources) -> BoxFuture<'a, Result<LogicalPlan>> {
+    pub fn specialize<'a>(
+        &'a self,
+        plan: LogicalPlan,
+        sources: &'a Sources,
+    ) -> BoxFuture<'a, Result<LogicalPlan>> {
         async move {
             let pruned = plan.transform_up_with_subqueries(|node| prune(node, sources))?;
-            let mut plan = if pruned.transformed { self.simplify(pruned.data)? } else { pruned.data };
+            let mut plan =
+                if pruned.transformed { self.simplify(pruned.data)? } else { pruned.data };
             let mut values = Vec::new();
             for subquery in scalar_subqueries(&plan)? {
                 values.push((subquery.clone(), self.scalar(&subquery, sources).await?));
@@ -44,15 +51,21 @@ impl Engine {
         let source = sources.get(&name)?;
         let mut best = ScalarValue::Int64(None);
         for view in &source.views {
-            let mut parts: Vec<_> = view.live_parts().filter(|part| may_match(source, view, part, &scan)).collect();
+            let mut parts: Vec<_> =
+                view.live_parts().filter(|part| may_match(source, view, part, &scan)).collect();
             if wanted == Ordering::Greater {
                 parts.reverse();
             }
             for part in parts {
                 let alone = source.over(vec![View { parts: vec![part.clone()], ..view.clone() }]);
-                let found = self.single(plan.clone(), &Sources::one(&name, Arc::new(alone))).await?;
+                let found =
+                    self.single(plan.clone(), &Sources::one(&name, Arc::new(alone))).await?;
                 if !found.is_null() {
-                    best = if best.is_null() || found.partial_cmp(&best) == Some(wanted) { found } else { best };
+                    best = if best.is_null() || found.partial_cmp(&best) == Some(wanted) {
+                        found
+                    } else {
+                        best
+                    };
                     break;
                 }
             }
@@ -63,8 +76,11 @@ impl Engine {
     /// The one value of a plan with one column, or NULL where it has no row.
     pub async fn single(&self, plan: LogicalPlan, sources: &Sources) -> Result<ScalarValue> {
         let null = ScalarValue::try_from(plan.schema().field(0).data_type())?;
-        let batches = self.collect(&LogicalPlanBuilder::new(plan).limit(0, Some(2))?.build()?, sources).await?;
-        let mut rows = batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| (batch, row)));
+        let batches = self
+            .collect(&LogicalPlanBuilder::new(plan).limit(0, Some(2))?.build()?, sources)
+            .await?;
+        let mut rows =
+            batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| (batch, row)));
         match (rows.next(), rows.next()) {
             (None, _) => Ok(null),
             (Some((batch, row)), None) => Ok(ScalarValue::try_from_array(batch.column(0), row)?),
@@ -81,48 +97,77 @@ fn prune(node: LogicalPlan, sources: &Sources) -> DfResult<Transformed<LogicalPl
     if let LogicalPlan::Sort(sort) = &node
         && let Some(input) = near_the_end(sort, sources)?
     {
-        return Ok(Transformed::yes(LogicalPlan::Sort(Sort { input: Arc::new(input), ..sort.clone() })));
+        return Ok(Transformed::yes(LogicalPlan::Sort(Sort {
+            input: Arc::new(input),
+            ..sort.clone()
+        })));
     }
     let Some((scan, body)) = messages_of(&node) else { return Ok(Transformed::no(node)) };
     let source = sources.get(&body.source)?;
-    if source.views.iter().any(|view| view.live_parts().any(|part| may_match(source, view, part, scan))) {
+    if source
+        .views
+        .iter()
+        .any(|view| view.live_parts().any(|part| may_match(source, view, part, scan)))
+    {
         return Ok(Transformed::no(node));
     }
     let schema = node.schema().clone();
-    Ok(Transformed::yes(LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema })))
+    Ok(Transformed::yes(LogicalPlan::EmptyRelation(EmptyRelation {
+        produce_one_row: false,
+        schema,
+    })))
 }
 
 /// The input of `ORDER BY offset DESC LIMIT n`, less the records that cannot be among the last n.
 fn near_the_end(sort: &Sort, sources: &Sources) -> DfResult<Option<LogicalPlan>> {
-    let (Some(limit), Some(term)) = (sort.fetch, sort.expr.first().filter(|term| !term.asc)) else { return Ok(None) };
+    let (Some(limit), Some(term)) = (sort.fetch, sort.expr.first().filter(|term| !term.asc)) else {
+        return Ok(None);
+    };
     let (plan, by) = beneath(&sort.input, vec![term.expr.clone()])?;
     let Some((scan, body)) = messages_of(plan) else { return Ok(None) };
     let source = sources.get(&body.source)?;
-    if by[0].try_as_col().is_none_or(|column| column.name != "offset") || body.parses && source.sets_aside() {
+    if by[0].try_as_col().is_none_or(|column| column.name != "offset")
+        || body.parses && source.sets_aside()
+    {
         return Ok(None);
     }
     let start = |view: &View| {
         let mut missing = limit as u64;
         let mut parts = view.live_parts().rev();
         parts.find_map(|part| {
-            Facts(view, &part.stats).judge(source.sight.iter().chain(&scan.filters)).always().then_some(())?;
+            Facts(view, &part.stats)
+                .judge(source.sight.iter().chain(&scan.filters))
+                .always()
+                .then_some(())?;
             if part.records < missing {
                 missing -= part.records;
                 return None;
             }
             let whole = part.stats.is_dense() && part.records == part.stats.records;
-            Some(if whole { part.stats.last_offset - missing as i64 + 1 } else { part.stats.first_offset })
+            Some(if whole {
+                part.stats.last_offset - missing as i64 + 1
+            } else {
+                part.stats.first_offset
+            })
         })
     };
     let Some(start) = source.views.iter().filter_map(start).max() else { return Ok(None) };
-    LogicalPlanBuilder::new_from_arc(sort.input.clone()).filter(term.expr.clone().gt_eq(lit(start)))?.build().map(Some)
+    LogicalPlanBuilder::new_from_arc(sort.input.clone())
+        .filter(term.expr.clone().gt_eq(lit(start)))?
+        .build()
+        .map(Some)
 }
 
 /// The source, the scan and the direction of `SELECT min(offset) FROM messages WHERE …`, or of `max`.
 fn extreme_offset(plan: &LogicalPlan) -> DfResult<Option<(String, TableScan, Ordering)>> {
-    let (node, result) = beneath(plan, plan.schema().columns().into_iter().map(Expr::Column).collect())?;
-    let (LogicalPlan::Aggregate(aggregate), [Expr::Column(_)]) = (node, &result[..]) else { return Ok(None) };
-    let ([], [call]) = (&aggregate.group_expr[..], &aggregate.aggr_expr[..]) else { return Ok(None) };
+    let (node, result) =
+        beneath(plan, plan.schema().columns().into_iter().map(Expr::Column).collect())?;
+    let (LogicalPlan::Aggregate(aggregate), [Expr::Column(_)]) = (node, &result[..]) else {
+        return Ok(None);
+    };
+    let ([], [call]) = (&aggregate.group_expr[..], &aggregate.aggr_expr[..]) else {
+        return Ok(None);
+    };
     let Expr::AggregateFunction(call) = call.clone().unalias_nested().data else { return Ok(None) };
     let wanted = match call.func.name() {
         "min" => Ordering::Less,
@@ -131,7 +176,8 @@ fn extreme_offset(plan: &LogicalPlan) -> DfResult<Option<(String, TableScan, Ord
     };
     let (input, argument) = beneath(&aggregate.input, call.params.args)?;
     let is_offset = argument[0].try_as_col().is_some_and(|column| column.name == "offset");
-    let scan = messages_of(input).filter(|(scan, _)| is_offset && scan.fetch.is_none() && call.params.filter.is_none());
+    let scan = messages_of(input)
+        .filter(|(scan, _)| is_offset && scan.fetch.is_none() && call.params.filter.is_none());
     Ok(scan.map(|(scan, body)| (body.source.clone(), scan.clone(), wanted)))
 }
 
@@ -153,9 +199,14 @@ fn scalar_subqueries(plan: &LogicalPlan) -> DfResult<Vec<Arc<LogicalPlan>>> {
     Ok(found)
 }
 
-fn substitute(plan: LogicalPlan, values: &[(Arc<LogicalPlan>, ScalarValue)]) -> DfResult<LogicalPlan> {
+fn substitute(
+    plan: LogicalPlan,
+    values: &[(Arc<LogicalPlan>, ScalarValue)],
+) -> DfResult<LogicalPlan> {
     let value = |expr: Expr| {
-        let found = values.iter().find(|(plan, _)| matches!(&expr, Expr::ScalarSubquery(s) if s.subquery == *plan));
+        let found = values
+            .iter()
+            .find(|(plan, _)| matches!(&expr, Expr::ScalarSubquery(s) if s.subquery == *plan));
         Ok(found.map_or(Transformed::no(expr), |(_, value)| Transformed::yes(lit(value.clone()))))
     };
     let plan = plan.transform_up(|node| {

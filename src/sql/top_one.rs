@@ -29,36 +29,65 @@ impl OptimizerRule for TopOne {
         Some(ApplyOrder::TopDown)
     }
 
-    fn rewrite(&self, plan: LogicalPlan, _: &dyn OptimizerConfig) -> DfResult<Transformed<LogicalPlan>> {
+    fn rewrite(
+        &self,
+        plan: LogicalPlan,
+        _: &dyn OptimizerConfig,
+    ) -> DfResult<Transformed<LogicalPlan>> {
         let [column] = &plan.schema().columns()[..] else { return Ok(Transformed::no(plan)) };
         let winners = match beneath(&plan, vec![Expr::Column(column.clone())])? {
-            (LogicalPlan::Filter(filter), wanted) => from_window(&filter.input, &filter.predicate, &wanted[0])?,
+            (LogicalPlan::Filter(filter), wanted) => {
+                from_window(&filter.input, &filter.predicate, &wanted[0])?
+            }
             (LogicalPlan::Join(join), wanted) => from_membership(join, &wanted[0])?,
             _ => None,
         };
         let Some(winners) = winners else { return Ok(Transformed::no(plan)) };
-        let named = Expr::Column(winners.schema().columns().swap_remove(0)).alias_qualified(column.relation.clone(), &column.name);
+        let named = Expr::Column(winners.schema().columns().swap_remove(0))
+            .alias_qualified(column.relation.clone(), &column.name);
         Ok(Transformed::yes(LogicalPlanBuilder::new(winners).project([named])?.build()?))
     }
 }
 
+/// The plan without a last sort, for a caller that takes its rows in any order.
+pub(super) fn unsorted(plan: LogicalPlan) -> DfResult<Transformed<LogicalPlan>> {
+    match plan {
+        LogicalPlan::Sort(sort) if sort.fetch.is_none() => {
+            Ok(Transformed::yes(Arc::unwrap_or_clone(sort.input)))
+        }
+        LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) => plan.map_children(unsorted),
+        _ => Ok(Transformed::no(plan)),
+    }
+}
+
 /// The first node that is not a projection or an alias, and `exprs` in terms of its columns.
-pub(crate) fn beneath(mut plan: &LogicalPlan, mut exprs: Vec<Expr>) -> DfResult<(&LogicalPlan, Vec<Expr>)> {
+pub(crate) fn beneath(
+    mut plan: &LogicalPlan,
+    mut exprs: Vec<Expr>,
+) -> DfResult<(&LogicalPlan, Vec<Expr>)> {
     loop {
         let (input, sources) = match plan {
-            LogicalPlan::Projection(projection) if !projection.expr.iter().any(Expr::is_volatile) => {
+            LogicalPlan::Projection(projection)
+                if !projection.expr.iter().any(Expr::is_volatile) =>
+            {
                 (&projection.input, projection.expr.clone())
             }
-            LogicalPlan::SubqueryAlias(alias) => {
-                (&alias.input, alias.input.schema().columns().into_iter().map(Expr::Column).collect())
-            }
+            LogicalPlan::SubqueryAlias(alias) => (
+                &alias.input,
+                alias.input.schema().columns().into_iter().map(Expr::Column).collect(),
+            ),
             _ => return Ok((plan, exprs)),
         };
         let inline = |expr: Expr| match &expr {
-            Expr::Column(column) => Ok(Transformed::yes(sources[plan.schema().index_of_column(column)?].clone().unalias())),
+            Expr::Column(column) => Ok(Transformed::yes(
+                sources[plan.schema().index_of_column(column)?].clone().unalias(),
+            )),
             _ => Ok(Transformed::no(expr)),
         };
-        exprs = exprs.into_iter().map(|expr| Ok(expr.transform_up(inline)?.data)).collect::<DfResult<_>>()?;
+        exprs = exprs
+            .into_iter()
+            .map(|expr| Ok(expr.transform_up(inline)?.data))
+            .collect::<DfResult<_>>()?;
         plan = input;
     }
 }
@@ -66,15 +95,24 @@ pub(crate) fn beneath(mut plan: &LogicalPlan, mut exprs: Vec<Expr>) -> DfResult<
 fn is_first(condition: &Expr, rank: &Column) -> bool {
     let Expr::BinaryExpr(test) = condition else { return false };
     let Expr::Literal(ScalarValue::UInt64(Some(bound)), _) = *test.right else { return false };
-    test.left.try_as_col() == Some(rank) && matches!((test.op, bound), (Operator::Eq | Operator::LtEq, 1) | (Operator::Lt, 2))
+    test.left.try_as_col() == Some(rank)
+        && matches!((test.op, bound), (Operator::Eq | Operator::LtEq, 1) | (Operator::Lt, 2))
 }
 
 /// `row_number() OVER (…) = 1`, perhaps OR a condition that lets other rows through as well.
-fn from_window(input: &LogicalPlan, predicate: &Expr, wanted: &Expr) -> DfResult<Option<LogicalPlan>> {
-    let (LogicalPlan::Window(window), exprs) = beneath(input, vec![predicate.clone(), wanted.clone()])? else {
+fn from_window(
+    input: &LogicalPlan,
+    predicate: &Expr,
+    wanted: &Expr,
+) -> DfResult<Option<LogicalPlan>> {
+    let (LogicalPlan::Window(window), exprs) =
+        beneath(input, vec![predicate.clone(), wanted.clone()])?
+    else {
         return Ok(None);
     };
-    let ([call], [predicate, wanted], Some(rank)) = (&window.window_expr[..], &exprs[..], window.schema.columns().pop()) else {
+    let ([call], [predicate, wanted], Some(rank)) =
+        (&window.window_expr[..], &exprs[..], window.schema.columns().pop())
+    else {
         return Ok(None);
     };
     let Expr::WindowFunction(call) = call.clone().unalias_nested().data else { return Ok(None) };
@@ -85,51 +123,77 @@ fn from_window(input: &LogicalPlan, predicate: &Expr, wanted: &Expr) -> DfResult
         || firsts.is_empty()
         || groups.is_empty()
         || order.is_empty()
-        || others.iter().chain([&wanted]).any(|expr| expr.column_refs().contains(&rank) || expr.is_volatile())
+        || others
+            .iter()
+            .chain([&wanted])
+            .any(|expr| expr.column_refs().contains(&rank) || expr.is_volatile())
         || wanted.nullable(window.input.schema())?
     {
         return Ok(None);
     }
     let rows = LogicalPlanBuilder::new_from_arc(Arc::clone(&window.input));
     let winners = |rows: LogicalPlanBuilder, wanted: Expr| {
-        rows.aggregate(groups.clone(), [first_value(wanted, order.clone()).alias(WINNER)])?.project([ident(WINNER)])
+        rows.aggregate(groups.clone(), [first_value(wanted, order.clone()).alias(WINNER)])?
+            .project([ident(WINNER)])
     };
     let Some(exempt) = disjunction(others.into_iter().cloned()) else {
         return winners(rows, wanted.clone())?.build().map(Some);
     };
     // An exempt row still competes, but must not come out twice.
-    let whole_groups = exempt.column_refs().into_iter().all(|column| groups.iter().any(|g| g.try_as_col() == Some(column)));
+    let whole_groups = exempt
+        .column_refs()
+        .into_iter()
+        .all(|column| groups.iter().any(|g| g.try_as_col() == Some(column)));
     let winners = match whole_groups {
         true => winners(rows.clone().filter(exempt.clone().is_not_true())?, wanted.clone())?,
         false => winners(rows.clone(), when(exempt.clone().is_not_true(), wanted.clone()).end()?)?
             .filter(ident(WINNER).is_not_null())?,
     };
-    winners.union(rows.filter(exempt)?.project([wanted.clone().alias(WINNER)])?.build()?)?.build().map(Some)
+    winners
+        .union(rows.filter(exempt)?.project([wanted.clone().alias(WINNER)])?.build()?)?
+        .build()
+        .map(Some)
 }
 
 /// `offset IN (SELECT max(offset) … GROUP BY …)`. Within a partition every such offset is that of
 /// exactly one record, so the subquery is the answer.
 fn from_membership(join: &Join, wanted: &Expr) -> DfResult<Option<LogicalPlan>> {
-    let ([(left, right)], JoinType::LeftSemi, None) = (&join.on[..], join.join_type, &join.filter) else { return Ok(None) };
+    let ([(left, right)], JoinType::LeftSemi, None) = (&join.on[..], join.join_type, &join.filter)
+    else {
+        return Ok(None);
+    };
     let offset_of_a_scan = |plan: &LogicalPlan, expr: &Expr| -> DfResult<_> {
         let (plan, exprs) = beneath(plan, vec![expr.clone()])?;
         let is_offset = exprs[0].try_as_col().is_some_and(|column| column.name == "offset");
-        Ok(messages_of(plan).filter(|(scan, _)| is_offset && scan.fetch.is_none()).map(|(scan, _)| scan.filters.len()))
+        Ok(messages_of(plan)
+            .filter(|(scan, _)| is_offset && scan.fetch.is_none())
+            .map(|(scan, _)| scan.filters.len()))
     };
-    let (LogicalPlan::Aggregate(aggregate), member) = beneath(&join.right, vec![right.clone()])? else { return Ok(None) };
-    let index = member[0].try_as_col().and_then(|column| aggregate.schema.maybe_index_of_column(column));
-    let call = index.and_then(|index| aggregate.aggr_expr.get(index.checked_sub(aggregate.group_expr.len())?));
-    let Some(Expr::AggregateFunction(call)) = call.map(|call| call.clone().unalias_nested().data) else { return Ok(None) };
+    let (LogicalPlan::Aggregate(aggregate), member) = beneath(&join.right, vec![right.clone()])?
+    else {
+        return Ok(None);
+    };
+    let index =
+        member[0].try_as_col().and_then(|column| aggregate.schema.maybe_index_of_column(column));
+    let call = index
+        .and_then(|index| aggregate.aggr_expr.get(index.checked_sub(aggregate.group_expr.len())?));
+    let Some(Expr::AggregateFunction(call)) = call.map(|call| call.clone().unalias_nested().data)
+    else {
+        return Ok(None);
+    };
     let picks = matches!(call.func.name(), "max" | "min" | "first_value" | "last_value")
         && call.params.filter.is_none()
         && !aggregate.group_expr.is_empty()
         && !aggregate.group_expr.iter().any(|group| matches!(group, Expr::GroupingSet(_)));
     if !picks
-        || left != wanted
+        || offset_of_a_scan(&join.left, wanted)?.is_none()
         || offset_of_a_scan(&join.left, left)? != Some(0)
         || offset_of_a_scan(&aggregate.input, &call.params.args[0])?.is_none()
     {
         return Ok(None);
     }
-    LogicalPlanBuilder::new_from_arc(Arc::clone(&join.right)).project([right.clone()])?.build().map(Some)
+    LogicalPlanBuilder::new_from_arc(Arc::clone(&join.right))
+        .project([right.clone()])?
+        .build()
+        .map(Some)
 }

@@ -12,7 +12,8 @@ use datafusion::logical_expr::expr::{Between, Case, InList};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
-    Distinct, Expr, ExprSchemable, LogicalPlan, Operator, Projection, SortExpr, Union, binary_expr, cast, lit, not, try_cast,
+    Distinct, Expr, ExprSchemable, LogicalPlan, Operator, Projection, SortExpr, Union, binary_expr,
+    cast, lit, not, try_cast,
 };
 use datafusion::optimizer::AnalyzerRule;
 
@@ -73,7 +74,12 @@ fn by_value(terms: &mut [SortExpr], schema: &DFSchema) {
 
 /// A comparison in which JSON takes part. The other side counts as JSON too, so that the number 5
 /// equals `5` and the string "a" equals `'a'`. Values of different kinds are neither less nor more.
-pub(super) fn compare(left: &Expr, operator: Operator, right: &Expr, schema: &DFSchema) -> Option<Expr> {
+pub(super) fn compare(
+    left: &Expr,
+    operator: Operator,
+    right: &Expr,
+    schema: &DFSchema,
+) -> Option<Expr> {
     let types = [type_of(left, schema), type_of(right, schema)];
     if !types.contains(&JSON) || types.contains(&DataType::Null) {
         return None;
@@ -81,7 +87,9 @@ pub(super) fn compare(left: &Expr, operator: Operator, right: &Expr, schema: &DF
     let ordered = matches!(operator, Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq);
     let temporal = types.iter().find(|data_type| data_type.is_temporal());
     let operand = |expr: &Expr, data_type: &DataType| match (expr, temporal) {
-        (_, Some(temporal)) if *data_type == JSON => internal::from_json(expr.clone(), temporal, true),
+        (_, Some(temporal)) if *data_type == JSON => {
+            internal::from_json(expr.clone(), temporal, true)
+        }
         (Expr::Literal(ScalarValue::Utf8(Some(text)), _), _)
             if text.starts_with(['{', '[']) && json::validate(text.as_bytes()) =>
         {
@@ -101,7 +109,9 @@ pub(super) fn compare(left: &Expr, operator: Operator, right: &Expr, schema: &DF
 
 fn converted(expr: &Expr, to: &DataType, lenient: bool, schema: &DFSchema) -> Option<Expr> {
     let from = type_of(expr, schema);
-    let plain = |expr: Expr, to: &DataType| if lenient { try_cast(expr, to.clone()) } else { cast(expr, to.clone()) };
+    let plain = |expr: Expr, to: &DataType| {
+        if lenient { try_cast(expr, to.clone()) } else { cast(expr, to.clone()) }
+    };
     let textual = |data_type: &DataType| data_type.is_string() || data_type.is_binary();
     let is_body = body::source(&from).is_some();
     let expr = expr.clone();
@@ -124,20 +134,30 @@ fn mixes_values(types: &[DataType]) -> bool {
     let types: Vec<_> = types.iter().filter(|data_type| !data_type.is_null()).collect();
     let has_struct = types.iter().any(|data_type| matches!(data_type, DataType::Struct(_)));
     types.iter().any(|data_type| data_type != &types[0])
-        && types.iter().any(|data_type| body::source(data_type).is_some() || has_struct && data_type.is_binary())
+        && types.iter().any(|data_type| {
+            body::source(data_type).is_some() || has_struct && data_type.is_binary()
+        })
 }
 
 fn unify_branches(union: &Union) -> DfResult<LogicalPlan> {
     let columns = |input: &Arc<LogicalPlan>| input.schema().columns().into_iter().enumerate();
     let mixed = |index: usize| {
-        mixes_values(&union.inputs.iter().map(|input| input.schema().field(index).data_type().clone()).collect::<Vec<_>>())
+        mixes_values(
+            &union
+                .inputs
+                .iter()
+                .map(|input| input.schema().field(index).data_type().clone())
+                .collect::<Vec<_>>(),
+        )
     };
     if !(0..union.schema.fields().len()).any(mixed) {
         return LogicalPlan::Union(union.clone()).recompute_schema();
     }
     let inputs = union.inputs.iter().map(|input| {
         let exprs = columns(input).map(|(index, column)| match mixed(index) {
-            true => internal::ENCODED.call(vec![Expr::Column(column.clone())]).alias_qualified(column.relation, column.name),
+            true => internal::ENCODED
+                .call(vec![Expr::Column(column.clone())])
+                .alias_qualified(column.relation, column.name),
             false => Expr::Column(column),
         });
         Ok(Arc::new(LogicalPlan::Projection(Projection::try_new(exprs.collect(), input.clone())?)))
@@ -149,9 +169,15 @@ fn unify_branches(union: &Union) -> DfResult<LogicalPlan> {
 fn unify(alternatives: Vec<&mut Expr>, schema: &DFSchema) {
     let types: Vec<_> = alternatives.iter().map(|expr| type_of(expr, schema)).collect();
     if mixes_values(&types) {
-        alternatives.into_iter().for_each(|expr| *expr = internal::ENCODED.call(vec![expr.clone()]));
-    } else if let Some(other) = types.iter().find(|&data_type| *data_type != JSON && !data_type.is_null()) {
-        for (expr, _) in alternatives.into_iter().zip(&types).filter(|&(_, data_type)| *data_type == JSON) {
+        alternatives
+            .into_iter()
+            .for_each(|expr| *expr = internal::ENCODED.call(vec![expr.clone()]));
+    } else if let Some(other) =
+        types.iter().find(|&data_type| *data_type != JSON && !data_type.is_null())
+    {
+        for (expr, _) in
+            alternatives.into_iter().zip(&types).filter(|&(_, data_type)| *data_type == JSON)
+        {
             *expr = internal::from_json(expr.clone(), other, false);
         }
     }
@@ -166,45 +192,70 @@ fn as_text(expr: &mut Expr, schema: &DFSchema) {
 fn typed(mut expr: Expr, schema: &DFSchema) -> DfResult<Expr> {
     let is_json = |expr: &Expr| type_of(expr, schema) == JSON;
     let test = |left: &Expr, operator, right: &Expr| {
-        compare(left, operator, right, schema).unwrap_or_else(|| binary_expr(left.clone(), operator, right.clone()))
+        compare(left, operator, right, schema)
+            .unwrap_or_else(|| binary_expr(left.clone(), operator, right.clone()))
     };
     let negate = |negated: bool, expr: Expr| if negated { not(expr) } else { expr };
     let mut replacement = None;
     match &mut expr {
-        Expr::Cast(cast) => replacement = converted(&cast.expr, cast.field.data_type(), false, schema),
-        Expr::TryCast(cast) => replacement = converted(&cast.expr, cast.field.data_type(), true, schema),
+        Expr::Cast(cast) => {
+            replacement = converted(&cast.expr, cast.field.data_type(), false, schema)
+        }
+        Expr::TryCast(cast) => {
+            replacement = converted(&cast.expr, cast.field.data_type(), true, schema)
+        }
         Expr::BinaryExpr(binary) => match binary.op {
             Operator::IsDistinctFrom | Operator::IsNotDistinctFrom => {
                 unify(vec![&mut binary.left, &mut binary.right], schema);
             }
-            Operator::Eq | Operator::NotEq | Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq => {
+            Operator::Eq
+            | Operator::NotEq
+            | Operator::Lt
+            | Operator::LtEq
+            | Operator::Gt
+            | Operator::GtEq => {
                 replacement = compare(&binary.left, binary.op, &binary.right, schema);
             }
-            _ => [&mut binary.left, &mut binary.right].into_iter().for_each(|side| as_text(side, schema)),
+            _ => [&mut binary.left, &mut binary.right]
+                .into_iter()
+                .for_each(|side| as_text(side, schema)),
         },
         Expr::Like(like) | Expr::SimilarTo(like) => as_text(&mut like.expr, schema),
         Expr::Between(Between { expr, negated, low, high }) if is_json(expr) => {
-            replacement = Some(negate(*negated, test(expr, Operator::GtEq, low).and(test(expr, Operator::LtEq, high))));
+            replacement = Some(negate(
+                *negated,
+                test(expr, Operator::GtEq, low).and(test(expr, Operator::LtEq, high)),
+            ));
         }
         Expr::InList(InList { expr, list, negated }) if is_json(expr) => {
-            let mut tests: Vec<_> = list.iter().map(|item| test(expr, Operator::Eq, item)).collect();
+            let mut tests: Vec<_> =
+                list.iter().map(|item| test(expr, Operator::Eq, item)).collect();
             // A balanced tree, so that a long list is not a deep expression.
             while tests.len() > 1 {
-                tests = tests.chunks(2).filter_map(|pair| pair.iter().cloned().reduce(Expr::or)).collect();
+                tests = tests
+                    .chunks(2)
+                    .filter_map(|pair| pair.iter().cloned().reduce(Expr::or))
+                    .collect();
             }
             replacement = tests.pop().map(|any| negate(*negated, any));
         }
         Expr::InSubquery(within) => {
             let other = within.subquery.subquery.schema().field(0).data_type();
             match (is_json(&within.expr), *other == JSON) {
-                (true, false) => *within.expr = internal::from_json((*within.expr).clone(), other, true),
-                (false, true) => *within.expr = functions::TO_JSON.call(vec![(*within.expr).clone()]),
+                (true, false) => {
+                    *within.expr = internal::from_json((*within.expr).clone(), other, true)
+                }
+                (false, true) => {
+                    *within.expr = functions::TO_JSON.call(vec![(*within.expr).clone()])
+                }
                 _ => {}
             }
         }
         Expr::Case(Case { expr: subject, when_then_expr, else_expr }) => {
             if let Some(subject) = subject.take_if(|subject| is_json(subject)) {
-                when_then_expr.iter_mut().for_each(|(when, _)| **when = test(&subject, Operator::Eq, when));
+                when_then_expr
+                    .iter_mut()
+                    .for_each(|(when, _)| **when = test(&subject, Operator::Eq, when));
             }
             let results = when_then_expr.iter_mut().map(|(_, then)| then).chain(else_expr);
             unify(results.map(|result| &mut **result).collect(), schema);
@@ -213,7 +264,9 @@ fn typed(mut expr: Expr, schema: &DFSchema) -> DfResult<Expr> {
             "greatest" | "least" if call.args.iter().all(is_json) => {
                 return plan_err!("{} cannot compare JSON: cast its arguments", call.func.name());
             }
-            "coalesce" | "nvl" | "nullif" | "greatest" | "least" => unify(call.args.iter_mut().collect(), schema),
+            "coalesce" | "nvl" | "nullif" | "greatest" | "least" => {
+                unify(call.args.iter_mut().collect(), schema)
+            }
             "named_struct" | "struct" | "make_array" | "arrow_typeof" => {}
             name if name.starts_with("array_") || functions::is_own(&call.func) => {}
             _ => call.args.iter_mut().for_each(|argument| as_text(argument, schema)),

@@ -4,7 +4,8 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    ArrayRef, AsArray, BinaryViewArray, Int64Array, new_null_array, BooleanArray, BooleanBufferBuilder, RecordBatch, TimestampMillisecondArray,
+    ArrayRef, AsArray, BinaryViewArray, BooleanArray, BooleanBufferBuilder, Int64Array,
+    RecordBatch, TimestampMillisecondArray, new_null_array,
 };
 use datafusion::arrow::buffer::{BooleanBuffer, ScalarBuffer};
 use datafusion::arrow::compute::{concat_batches, filter_record_batch};
@@ -114,7 +115,8 @@ impl View {
         let mut batches = Vec::new();
         for (_, run) in self.runs(|part| within(&part.stats)).await? {
             if within(&run.stats) {
-                let wanted = run.offsets().await?.iter().map(|o| offsets.binary_search(o).is_ok()).collect();
+                let wanted =
+                    run.offsets().await?.iter().map(|o| offsets.binary_search(o).is_ok()).collect();
                 batches.push(unshared(&run.read(&Column::ALL, &(&run.live & &wanted)).await?)?);
             }
         }
@@ -122,7 +124,8 @@ impl View {
     }
 
     pub fn cleaned_at(&self, offsets: &[i64]) -> ArrayRef {
-        let mark = |offset: &i64| self.cleaned.get(self.cleaned.partition_point(|(end, _)| end <= offset));
+        let mark =
+            |offset: &i64| self.cleaned.get(self.cleaned.partition_point(|(end, _)| end <= offset));
         let instants = offsets.iter().map(|offset| mark(offset).map(|&(_, at)| at));
         Arc::new(instants.collect::<TimestampMillisecondArray>().with_timezone("UTC"))
     }
@@ -157,7 +160,9 @@ impl Part {
 
     /// The size of the segment, less the share of the records that it has lost.
     pub fn bytes(&self) -> u64 {
-        let share = |s: &Segment| u128::from(s.bytes) * u128::from(self.records) / u128::from(s.records.max(1));
+        let share = |s: &Segment| {
+            u128::from(s.bytes) * u128::from(self.records) / u128::from(s.records.max(1))
+        };
         self.segment().map_or(0, |segment| share(segment) as u64)
     }
 
@@ -166,7 +171,9 @@ impl Part {
             let Some((objects, segment)) = self.stored.as_deref() else { return Ok(Vec::new()) };
             let reader = SegmentReader::open(objects, segment).await?;
             let groups = reader.groups().iter().enumerate();
-            Ok(groups.map(|(group, &stats)| Run::new(stats, Rows::Stored(reader.clone(), group))).collect())
+            Ok(groups
+                .map(|(group, &stats)| Run::new(stats, Rows::Stored(reader.clone(), group)))
+                .collect())
         };
         self.runs.get_or_try_init(open).await.map(Vec::as_slice)
     }
@@ -192,13 +199,20 @@ impl Run {
     /// The row group, if the run is still exactly that.
     pub fn intact(&self) -> Option<(&SegmentReader, usize)> {
         match &self.rows {
-            Rows::Stored(reader, group) if self.records() == self.stats.records => Some((reader, *group)),
+            Rows::Stored(reader, group) if self.records() == self.stats.records => {
+                Some((reader, *group))
+            }
             _ => None,
         }
     }
 
     /// Does the I/O for `columns` of `rows`. They are decoded as the result is iterated.
-    pub async fn fetch(&self, columns: &[Column], rows: &BooleanBuffer, batch_rows: usize) -> Result<Batches> {
+    pub async fn fetch(
+        &self,
+        columns: &[Column],
+        rows: &BooleanBuffer,
+        batch_rows: usize,
+    ) -> Result<Batches> {
         Ok(match &self.rows {
             Rows::Stored(reader, group) => {
                 Box::new(reader.fetch(*group, columns, Some(rows)).await?.decode(batch_rows)?)
@@ -206,7 +220,10 @@ impl Run {
             Rows::Held(_) => {
                 let batch = self.read(columns, rows).await?;
                 let starts = (0..batch.num_rows()).step_by(batch_rows);
-                Box::new(starts.map(move |at| Ok(batch.slice(at, batch_rows.min(batch.num_rows() - at)))))
+                Box::new(
+                    starts
+                        .map(move |at| Ok(batch.slice(at, batch_rows.min(batch.num_rows() - at)))),
+                )
             }
         })
     }
@@ -227,7 +244,8 @@ impl Run {
         if self.stats.is_dense() {
             return Ok((self.stats.first_offset..=self.stats.last_offset).collect());
         }
-        let batch = self.read(&[Column::Offset], &BooleanBuffer::new_set(self.stats.rows())).await?;
+        let batch =
+            self.read(&[Column::Offset], &BooleanBuffer::new_set(self.stats.rows())).await?;
         Ok(batch.column(0).as_primitive::<Int64Type>().values().clone())
     }
 
@@ -287,8 +305,18 @@ pub(crate) fn unshared(batch: &RecordBatch) -> Result<RecordBatch> {
 
 /// A batch of one record, at offset 0, to try a statement on.
 pub(crate) fn one_record(at: i64, key: Option<&[u8]>, value: Option<&[u8]>) -> Result<RecordBatch> {
-        let bytes = |bytes| Arc::new(BinaryViewArray::from(vec![bytes]));
-        let headers = without_header(&new_null_array(record_schema().field(Column::Headers as usize).data_type(), 1), None)?;
-        let columns = vec![Arc::new(Int64Array::from(vec![0])) as _, timestamps(vec![at]), bytes(key) as _, bytes(value) as _, headers, timestamps(vec![at])];
-        Ok(RecordBatch::try_new(record_schema(), columns)?)
+    let bytes = |bytes| Arc::new(BinaryViewArray::from(vec![bytes]));
+    let headers = without_header(
+        &new_null_array(record_schema().field(Column::Headers as usize).data_type(), 1),
+        None,
+    )?;
+    let columns = vec![
+        Arc::new(Int64Array::from(vec![0])) as _,
+        timestamps(vec![at]),
+        bytes(key) as _,
+        bytes(value) as _,
+        headers,
+        timestamps(vec![at]),
+    ];
+    Ok(RecordBatch::try_new(record_schema(), columns)?)
 }

@@ -13,3 +13,4 @@ mod fleet;
 mod api;
 mod model;
 mod processes;
+mod policies;

@@ -13,7 +13,7 @@ mod writer;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use reader::{Chunk, SegmentReader};
-pub(crate) use record::{Column, Records, header_fields, record_schema, record_bytes, timestamps};
+pub(crate) use record::{Column, Records, header_fields, record_bytes, record_schema, timestamps};
 pub(crate) use stats::Stats;
 pub(crate) use verify::verify;
 pub(crate) use writer::SegmentWriter;

@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use datafusion::arrow::array::{ArrayRef, BooleanArray, Int64Array, RecordBatch, RecordBatchOptions};
+use datafusion::arrow::array::{
+    ArrayRef, BooleanArray, Int64Array, RecordBatch, RecordBatchOptions,
+};
 use datafusion::arrow::buffer::BooleanBuffer;
 use object_store::path::Path;
 use parquet::arrow::ProjectionMask;
@@ -21,7 +23,9 @@ use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::writer::SerializedRowGroupWriter;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{BLOCK_BYTES, Column, GroupIndex, INDEX_KEY, Segment, Stats, block_checksums, record_schema};
+use super::{
+    BLOCK_BYTES, Column, GroupIndex, INDEX_KEY, Segment, Stats, block_checksums, record_schema,
+};
 use crate::store::Objects;
 use crate::{Error, Result};
 
@@ -49,8 +53,9 @@ struct Blocks {
 
 impl SegmentReader {
     pub async fn open(objects: &Objects, segment: &Segment) -> Result<Self> {
-        let path = Path::parse(&segment.path)
-            .map_err(|error| Error::corrupt(format!("HEAD names an impossible segment: {error}")))?;
+        let path = Path::parse(&segment.path).map_err(|error| {
+            Error::corrupt(format!("HEAD names an impossible segment: {error}"))
+        })?;
         let damaged = |cause: &dyn Display| damaged(objects, &path, cause);
         let small = segment.bytes <= BLOCK_BYTES as u64;
         let footer_at = segment.bytes.saturating_sub(segment.footer_bytes);
@@ -132,7 +137,9 @@ impl SegmentReader {
             leaves.flat_map(|leaf| self.blocks(group, leaf, selection.as_ref())).collect();
         let ranges: Vec<_> = blocks.iter().map(|blocks| blocks.range.clone()).collect();
         let parts = match &self.0.whole {
-            Some(whole) => ranges.iter().map(|r| whole.slice(r.start as usize..r.end as usize)).collect(),
+            Some(whole) => {
+                ranges.iter().map(|r| whole.slice(r.start as usize..r.end as usize)).collect()
+            }
             None if ranges.is_empty() => Vec::new(),
             None => self.0.objects.get_ranges(&self.0.path, &ranges).await?,
         };
@@ -141,7 +148,9 @@ impl SegmentReader {
             let recorded = self.0.checksums[group][blocks.leaf].iter().copied().skip(blocks.first);
             if !block_checksums(bytes).eq(recorded.take(length.div_ceil(BLOCK_BYTES))) {
                 let Range { start, end } = blocks.range;
-                return Err(self.damaged(format!("bytes {start}..{end} do not match their checksum")));
+                return Err(
+                    self.damaged(format!("bytes {start}..{end} do not match their checksum"))
+                );
             }
         }
         let bytes = Sparse(ranges.iter().map(|range| range.start).zip(parts).collect());
@@ -170,7 +179,9 @@ impl SegmentReader {
             let to = end.min(start + (range.end - start).next_multiple_of(block));
             match runs.last_mut() {
                 Some(run) if run.range.end >= from => run.range.end = to,
-                _ if from < to => runs.push(Blocks { leaf, first: first as usize, range: from..to }),
+                _ if from < to => {
+                    runs.push(Blocks { leaf, first: first as usize, range: from..to })
+                }
                 _ => {}
             }
         }
@@ -187,8 +198,12 @@ fn damaged(objects: &Objects, path: &Path, cause: &dyn Display) -> Error {
     Error::corrupt(format!("segment {url} is damaged: {cause}; restore it from a copy"))
 }
 
-fn parse_footer(footer: &Bytes, size: u64) -> ParquetResult<(ArrowReaderMetadata, Vec<GroupIndex>)> {
-    let mut reader = ParquetMetaDataReader::new().with_offset_index_policy(PageIndexPolicy::Required);
+fn parse_footer(
+    footer: &Bytes,
+    size: u64,
+) -> ParquetResult<(ArrowReaderMetadata, Vec<GroupIndex>)> {
+    let mut reader =
+        ParquetMetaDataReader::new().with_offset_index_policy(PageIndexPolicy::Required);
     reader.try_parse_sized(footer, size)?;
     let metadata = reader.finish()?;
     let entries = metadata.file_metadata().key_value_metadata().into_iter().flatten();

@@ -114,9 +114,11 @@ pub(crate) fn record_bytes(batch: &RecordBatch) -> impl Iterator<Item = usize> +
     let names = headers.column(0).as_string::<i32>().value_offsets();
     let values = headers.column(1).as_binary::<i32>().value_offsets();
     let bounds = records.headers.value_offsets().windows(2);
-    records.keys.lengths().zip(records.values.lengths()).zip(bounds).map(move |((key, value), at)| {
-        let (from, to) = (at[0] as usize, at[1] as usize);
-        let headers = (names[to] - names[from]) as usize + (values[to] - values[from]) as usize;
-        FIXED + key as usize + value as usize + headers
-    })
+    records.keys.lengths().zip(records.values.lengths()).zip(bounds).map(
+        move |((key, value), at)| {
+            let (from, to) = (at[0] as usize, at[1] as usize);
+            let headers = (names[to] - names[from]) as usize + (values[to] - values[from]) as usize;
+            FIXED + key as usize + value as usize + headers
+        },
+    )
 }

@@ -18,16 +18,22 @@ const MAX_ROWS: usize = 10_000_000;
 
 impl Job {
     pub(super) async fn insert(&self, view: &mut View) -> Result<Edits> {
-        let plan = LogicalPlanBuilder::new(self.specialized().await?).limit(0, Some(MAX_ROWS + 1))?.build()?;
+        let plan = LogicalPlanBuilder::new(self.specialized().await?)
+            .limit(0, Some(MAX_ROWS + 1))?
+            .build()?;
         let batches = self.engine.collect(&plan, &self.sources()).await?;
         let Some(first) = batches.first() else { return Ok(Vec::new()) };
         let rows = concat_batches(first.schema_ref(), &batches)?;
         if rows.num_rows() > MAX_ROWS {
-            let cause = format!("it inserts more than {MAX_ROWS} records in one pass; give it ORDER BY and LIMIT");
+            let cause = format!(
+                "it inserts more than {MAX_ROWS} records in one pass; give it ORDER BY and LIMIT"
+            );
             return Err(Error::new(ErrorKind::Exhausted, cause));
         }
         let column = |column: Column| {
-            let nothing = || new_null_array(record_schema().field(column as usize).data_type(), rows.num_rows());
+            let nothing = || {
+                new_null_array(record_schema().field(column as usize).data_type(), rows.num_rows())
+            };
             rows.column_by_name(column.name()).cloned().unwrap_or_else(nothing)
         };
         let keys = encoded(&column(Column::Key))?;
@@ -41,7 +47,11 @@ impl Job {
         let now = self.engine.now();
         let given = sorted(column(Column::Timestamp))?;
         let given = given.as_primitive::<TimestampMillisecondType>().iter();
-        let first = view.parts.iter().map(|part| part.stats.last_offset + 1).fold(view.next_offset, i64::max);
+        let first = view
+            .parts
+            .iter()
+            .map(|part| part.stats.last_offset + 1)
+            .fold(view.next_offset, i64::max);
         let columns = vec![
             Arc::new(Int64Array::from_iter_values((first..).take(rows.num_rows()))) as ArrayRef,
             timestamps(given.map(|at| at.unwrap_or(now)).collect::<Vec<_>>()),

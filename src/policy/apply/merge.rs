@@ -3,7 +3,9 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, BooleanArray, RecordBatch};
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, BinaryViewArray, BooleanArray, RecordBatch,
+};
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::{filter_record_batch, interleave_record_batch, is_not_null};
 use datafusion::arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
@@ -36,32 +38,56 @@ struct Buckets {
 }
 
 impl Buckets {
-    fn new(result: &Schema, shape: &Merge, runs: &[(usize, Run)], shelf: Arc<Shelf>) -> Result<Self> {
+    fn new(
+        result: &Schema,
+        shape: &Merge,
+        runs: &[(usize, Run)],
+        shelf: Arc<Shelf>,
+    ) -> Result<Self> {
         let fields = result.fields().iter().map(|field| {
-            let stored = record_schema().field_with_name(field.name()).map(|stored| stored.data_type().clone());
+            let stored = record_schema()
+                .field_with_name(field.name())
+                .map(|stored| stored.data_type().clone());
             Field::new(field.name(), stored.unwrap_or_else(|_| field.data_type().clone()), true)
         });
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-        let format = RowConverter::new(schema.fields().iter().map(|f| SortField::new(f.data_type().clone())).collect())?;
+        let format = RowConverter::new(
+            schema.fields().iter().map(|f| SortField::new(f.data_type().clone())).collect(),
+        )?;
         let buckets = runs.iter().map(|_| Mutex::default()).collect();
-        Ok(Self { shape: shape.clone(), schema, format, directory: Directory::new(runs), buckets, shelf })
+        Ok(Self {
+            shape: shape.clone(),
+            schema,
+            format,
+            directory: Directory::new(runs),
+            buckets,
+            shelf,
+        })
     }
 
     async fn fill(self: Arc<Self>, mut batches: SendableRecordBatchStream) -> Result<()> {
         while let Some(mut batch) = batches.try_next().await? {
             if batch.column(0).null_count() > 0 {
                 if !self.shape.implicit_offsets {
-                    return Err(Error::sql("it returns a row whose offset is NULL; nothing was changed"));
+                    return Err(Error::sql(
+                        "it returns a row whose offset is NULL; nothing was changed",
+                    ));
                 }
                 batch = filter_record_batch(&batch, &is_not_null(batch.column(0))?)?;
             }
-            let columns = self.schema.fields().iter().zip(batch.columns()).map(|(field, column)| match field.name().as_str() {
-                "key" | "value" => Ok(Arc::new(encoded(column)?) as ArrayRef),
-                "headers" => without_header(column, None),
-                _ => Ok(column.clone()),
-            });
+            let columns =
+                self.schema.fields().iter().zip(batch.columns()).map(|(field, column)| match field
+                    .name()
+                    .as_str()
+                {
+                    "key" | "value" => Ok(Arc::new(encoded(column)?) as ArrayRef),
+                    "headers" => without_header(column, None),
+                    _ => Ok(column.clone()),
+                });
             let rows = self.format.convert_columns(&columns.collect::<Result<Vec<_>>>()?)?;
-            for (row, &offset) in rows.iter().zip(batch.column(0).as_primitive::<Int64Type>().values()) {
+            for (row, &offset) in
+                rows.iter().zip(batch.column(0).as_primitive::<Int64Type>().values())
+            {
                 self.add(self.directory.find(offset)?, row.data())?;
             }
         }
@@ -106,7 +132,10 @@ impl Buckets {
         let mut rows: Vec<_> = rows.collect();
         rows.sort_unstable_by_key(|&(offset, _)| offset);
         let parser = self.format.parser();
-        Ok(RecordBatch::try_new(self.schema.clone(), self.format.convert_rows(rows.iter().map(|(_, row)| parser.parse(row)))?)?)
+        Ok(RecordBatch::try_new(
+            self.schema.clone(),
+            self.format.convert_rows(rows.iter().map(|(_, row)| parser.parse(row)))?,
+        )?)
     }
 }
 
@@ -117,7 +146,8 @@ impl Job {
             return Ok(Vec::new());
         }
         let plan = self.specialized().await?;
-        let buckets = Arc::new(Buckets::new(plan.schema().as_arrow(), shape, &runs, self.engine.shelf())?);
+        let buckets =
+            Arc::new(Buckets::new(plan.schema().as_arrow(), shape, &runs, self.engine.shelf())?);
         self.consume(plan, &self.sources(), |batches| buckets.clone().fill(batches)).await?;
         let forgets = self.statement.sees_tombstones() && self.forgets_tombstones().await;
         self.edit(runs, |index, run| {
@@ -127,14 +157,23 @@ impl Job {
         .await
     }
 
-    async fn rebuild(&self, run: &Run, result: RecordBatch, buckets: &Buckets, forgets: bool) -> Result<Edit> {
+    async fn rebuild(
+        &self,
+        run: &Run,
+        result: RecordBatch,
+        buckets: &Buckets,
+        forgets: bool,
+    ) -> Result<Edit> {
         let (seen, set_aside) = self.seen(run).await?;
-        let rows = rows_at(run, result.column(0).as_primitive::<Int64Type>().values(), &seen).await?;
+        let rows =
+            rows_at(run, result.column(0).as_primitive::<Int64Type>().values(), &seen).await?;
         let (records, differ) = self.records(run, &rows, &result, &buckets.shape).await?;
         let dropped = &seen & &!&rows;
         let touched = &dropped | &scatter(&rows, 0, &differ);
         let offsets = run.offsets_of(&touched).await?;
-        let Some((&first, &last)) = offsets.first().zip(offsets.last()) else { return Ok(Edit { set_aside, ..Edit::default() }) };
+        let Some((&first, &last)) = offsets.first().zip(offsets.last()) else {
+            return Ok(Edit { set_aside, ..Edit::default() });
+        };
         // What a tombstone deleted may be long gone, so every earlier position has missed it.
         let missed = forgets && run.tombstones(&dropped).await?.count_set_bits() > 0;
         let crossed = Some((if missed { 0 } else { first }, last));
@@ -143,45 +182,86 @@ impl Job {
         let first_changed = Records::new(&changed).offsets.first().copied();
         let rebuilt = match first_changed {
             None => run.with_live(kept),
-            Some(_) => Run::held(unshared(&in_order(&run.read(&Column::ALL, &kept).await?, &self.checked(changed.clone(), &buckets.shape)?)?)?, &buckets.shelf)?,
+            Some(_) => Run::held(
+                unshared(&in_order(
+                    &run.read(&Column::ALL, &kept).await?,
+                    &self.checked(changed.clone(), &buckets.shape)?,
+                )?)?,
+                &buckets.shelf,
+            )?,
         };
-        Ok(Edit { run: Some(rebuilt), changed: changed.num_rows() as u64, first_changed, set_aside, crossed })
+        Ok(Edit {
+            run: Some(rebuilt),
+            changed: changed.num_rows() as u64,
+            first_changed,
+            set_aside,
+            crossed,
+        })
     }
 
     /// The result's rows as whole records, and which of them differ from those that they replace.
-    async fn records(&self, run: &Run, rows: &BooleanBuffer, result: &RecordBatch, shape: &Merge) -> Result<(RecordBatch, BooleanBuffer)> {
+    async fn records(
+        &self,
+        run: &Run,
+        rows: &BooleanBuffer,
+        result: &RecordBatch,
+        shape: &Merge,
+    ) -> Result<(RecordBatch, BooleanBuffer)> {
         let count = result.num_rows();
         if count == 0 {
             return Ok((RecordBatch::new_empty(record_schema()), BooleanBuffer::new_unset(0)));
         }
         let given = result.column_by_name("value");
-        let wanted: Vec<_> = Column::ALL.into_iter().filter(|&column| column != Column::Value || given.is_none()).collect();
+        let wanted: Vec<_> = Column::ALL
+            .into_iter()
+            .filter(|&column| column != Column::Value || given.is_none())
+            .collect();
         let old = run.read(&wanted, rows).await?;
         let mut columns = Vec::new();
         let mut same = BooleanBuffer::new_set(count);
         for column in Column::ALL {
-            let (new, old) = (result.column_by_name(column.name()), old.column_by_name(column.name()));
+            let (new, old) =
+                (result.column_by_name(column.name()), old.column_by_name(column.name()));
             if let (Some(new), Some(old)) = (new, old) {
                 if column == Column::Timestamp && new.null_count() > 0 {
-                    return Err(Error::sql("it returns a row whose timestamp is NULL; nothing was changed"));
+                    return Err(Error::sql(
+                        "it returns a row whose timestamp is NULL; nothing was changed",
+                    ));
                 }
-                let compare = datafusion::arrow::array::make_comparator(new, old, Default::default())?;
+                let compare =
+                    datafusion::arrow::array::make_comparator(new, old, Default::default())?;
                 same = &same & &BooleanBuffer::collect_bool(count, |row| compare(row, row).is_eq());
             }
             columns.extend(new.or(old).cloned());
         }
         let body = &self.statement.body;
-        let text = |values: &ArrayRef, headers| if shape.is_body { body.text(values.as_binary_view(), headers) } else { values.as_binary_view().clone() };
+        let text = |values: &ArrayRef, headers| {
+            if shape.is_body {
+                body.text(values.as_binary_view(), headers)
+            } else {
+                values.as_binary_view().clone()
+            }
+        };
         if let Some(late) = &shape.late {
-            let (values, headers) = (columns[Column::Value as usize].clone(), old.column_by_name("headers"));
+            let (values, headers) =
+                (columns[Column::Value as usize].clone(), old.column_by_name("headers"));
             let new = late_values(late, result, &values, headers, body)?;
             same = &same & &equal_values(new.iter(), &text(&values, headers), shape.is_body);
             columns[Column::Value as usize] = Arc::new(new);
         } else if let Some(new) = given.filter(|_| same.count_set_bits() > 0) {
             // Values are read only where nothing else tells the row from its record.
             let old = run.read(&[Column::Value, Column::Headers], &scatter(rows, 0, &same)).await?;
-            let new = new.as_binary_view().iter().zip(&same).filter(|&(_, same)| same).map(|(value, _)| value);
-            same = scatter(&same, 0, &equal_values(new, &text(old.column(0), Some(old.column(1))), shape.is_body));
+            let new = new
+                .as_binary_view()
+                .iter()
+                .zip(&same)
+                .filter(|&(_, same)| same)
+                .map(|(value, _)| value);
+            same = scatter(
+                &same,
+                0,
+                &equal_values(new, &text(old.column(0), Some(old.column(1))), shape.is_body),
+            );
         }
         Ok((RecordBatch::try_new(record_schema(), columns)?, !&same))
     }
@@ -190,8 +270,12 @@ impl Job {
     fn checked(&self, changed: RecordBatch, shape: &Merge) -> Result<RecordBatch> {
         let (records, body) = (Records::new(&changed), &self.statement.body);
         let refuse = |row: usize, cause: String| {
-            let key = records.key(row).map_or("no key".into(), |key| format!("key \"{}\"", excerpt(key)));
-            Err(Error::sql(format!("the result at offset {}, with {key}, {cause}; nothing was changed", records.offsets[row])))
+            let key =
+                records.key(row).map_or("no key".into(), |key| format!("key \"{}\"", excerpt(key)));
+            Err(Error::sql(format!(
+                "the result at offset {}, with {key}, {cause}; nothing was changed",
+                records.offsets[row]
+            )))
         };
         if let Some(row) = record_bytes(&changed).position(|bytes| bytes > MAX_RECORD_BYTES) {
             return refuse(row, format!("is larger than the limit of {MAX_RECORD_BYTES} bytes"));
@@ -199,13 +283,28 @@ impl Job {
         for read in body.reads.iter().filter(|read| read.fit == Fit::Exact) {
             let wider = match read.data_type {
                 DataType::Decimal128(..38, scale) => DataType::Decimal128(38, scale),
-                ref narrow if narrow.is_integer() && narrow.primitive_width() < Some(8) => DataType::Decimal128(38, 0),
+                ref narrow if narrow.is_integer() && narrow.primitive_width() < Some(8) => {
+                    DataType::Decimal128(38, 0)
+                }
                 _ => continue,
             };
-            let misfits = |read: Read| Ok::<_, Error>(Body { reads: vec![read], parses: true, ..Body::default() }.decode(records.values.clone())?.misfits);
-            let outgrown = &misfits(read.clone())? & &!&misfits(Read { data_type: wider, ..read.clone() })?;
+            let misfits = |read: Read| {
+                Ok::<_, Error>(
+                    Body { reads: vec![read], parses: true, ..Body::default() }
+                        .decode(records.values.clone())?
+                        .misfits,
+                )
+            };
+            let outgrown =
+                &misfits(read.clone())? & &!&misfits(Read { data_type: wider, ..read.clone() })?;
             if let Some(row) = outgrown.set_indices().next() {
-                return refuse(row, format!("overflows {}: widen the field to DECIMAL(38,…) with `lithify topic alter --schema`", read.describe()));
+                return refuse(
+                    row,
+                    format!(
+                        "overflows {}: widen the field to DECIMAL(38,…) with `lithify topic alter --schema`",
+                        read.describe()
+                    ),
+                );
             }
         }
         if !shape.is_body || body.avro.is_none() {
@@ -213,7 +312,8 @@ impl Job {
         }
         let mut columns = changed.columns().to_vec();
         columns[Column::Value as usize] = Arc::new(self.stored(records.values.clone())?);
-        columns[Column::Headers as usize] = without_header(&columns[Column::Headers as usize], Some(SCHEMA_ID_HEADER))?;
+        columns[Column::Headers as usize] =
+            without_header(&columns[Column::Headers as usize], Some(SCHEMA_ID_HEADER))?;
         Ok(RecordBatch::try_new(record_schema(), columns)?)
     }
 
@@ -222,15 +322,28 @@ impl Job {
         let Some(codec) = &self.statement.body.avro else { return Ok(values) };
         build_bytes(values.len(), |row, out| {
             if values.is_valid(row) {
-                codec.from_json(values.value(row), out).map_err(|error| error.at(excerpt(values.value(row))))?;
+                codec
+                    .from_json(values.value(row), out)
+                    .map_err(|error| error.at(excerpt(values.value(row))))?;
             }
             Ok(values.is_valid(row))
         })
     }
 }
 
-fn late_values(late: &Late, result: &RecordBatch, values: &ArrayRef, headers: Option<&ArrayRef>, body: &Body) -> Result<BinaryViewArray> {
-    let named = result.schema_ref().fields().iter().map(|field| field.name().clone()).zip(result.columns().iter().cloned());
+fn late_values(
+    late: &Late,
+    result: &RecordBatch,
+    values: &ArrayRef,
+    headers: Option<&ArrayRef>,
+    body: &Body,
+) -> Result<BinaryViewArray> {
+    let named = result
+        .schema_ref()
+        .fields()
+        .iter()
+        .map(|field| field.name().clone())
+        .zip(result.columns().iter().cloned());
     let mut inputs: Vec<_> = named.filter(|(name, _)| name.starts_with(OPERAND)).collect();
     for origin in &late.origins {
         let text = || body.text(values.as_binary_view(), headers);
@@ -246,18 +359,31 @@ fn late_values(late: &Late, result: &RecordBatch, values: &ArrayRef, headers: Op
 }
 
 /// Bodies are also equal where only their spelling differs, and the record then keeps its bytes.
-fn equal_values<'a>(new: impl Iterator<Item = Option<&'a [u8]>>, old: &BinaryViewArray, as_json: bool) -> BooleanBuffer {
+fn equal_values<'a>(
+    new: impl Iterator<Item = Option<&'a [u8]>>,
+    old: &BinaryViewArray,
+    as_json: bool,
+) -> BooleanBuffer {
     let canonical = |text: &[u8]| {
         let mut out = Vec::with_capacity(text.len());
         json::validate(text).then(|| json::canonical(json::trim(text), &mut out)).map(|()| out)
     };
     // Spelling moves and spaces a value's digits, but does not change them.
-    let digits = |text: &[u8]| text.iter().filter(|byte| byte.is_ascii_digit()).map(|&byte| u64::from(byte).pow(3)).sum::<u64>();
+    let digits = |text: &[u8]| {
+        text.iter()
+            .filter(|byte| byte.is_ascii_digit())
+            .map(|&byte| u64::from(byte).pow(3))
+            .sum::<u64>()
+    };
     let respelled = |a: &[u8], b: &[u8]| {
         let escaped = a.contains(&b'\\') || b.contains(&b'\\');
-        as_json && (escaped || digits(a) == digits(b)) && canonical(a).is_some_and(|a| Some(a) == canonical(b))
+        as_json
+            && (escaped || digits(a) == digits(b))
+            && canonical(a).is_some_and(|a| Some(a) == canonical(b))
     };
-    new.zip(old).map(|(new, old)| new == old || new.zip(old).is_some_and(|(a, b)| respelled(a, b))).collect()
+    new.zip(old)
+        .map(|(new, old)| new == old || new.zip(old).is_some_and(|(a, b)| respelled(a, b)))
+        .collect()
 }
 
 /// Two batches of records as one, in offset order.
@@ -266,7 +392,8 @@ fn in_order(a: &RecordBatch, b: &RecordBatch) -> Result<RecordBatch> {
         return Ok(b.clone());
     }
     let offsets = [Records::new(a).offsets, Records::new(b).offsets];
-    let mut rows: Vec<_> = (0..2).flat_map(|batch| (0..offsets[batch].len()).map(move |row| (batch, row))).collect();
+    let mut rows: Vec<_> =
+        (0..2).flat_map(|batch| (0..offsets[batch].len()).map(move |row| (batch, row))).collect();
     rows.sort_by_key(|&(batch, row)| offsets[batch][row]);
     Ok(interleave_record_batch(&[a, b], &rows)?)
 }

@@ -80,21 +80,42 @@ struct Job {
 
 impl Program {
     pub async fn apply(&self, view: View, mode: Mode) -> Result<Applied> {
-        let cleans = |statement: &Arc<Statement>| matches!(statement.kind, Kind::Keep | Kind::Merge(_));
-        let lag_end = if self.statements.iter().any(cleans) { self.first_young(&view).await? } else { None };
-        let mut applied = Applied { view, steps: Vec::new(), log_start: None, cleaned_to: None, crossed: None, cursors_past: None };
+        let cleans =
+            |statement: &Arc<Statement>| matches!(statement.kind, Kind::Keep | Kind::Merge(_));
+        let lag_end =
+            if self.statements.iter().any(cleans) { self.first_young(&view).await? } else { None };
+        let mut applied = Applied {
+            view,
+            steps: Vec::new(),
+            log_start: None,
+            cleaned_to: None,
+            crossed: None,
+            cursors_past: None,
+        };
         for statement in &self.statements {
-            let forgets = statement.is_retention() || statement.purges() || statement.reads_the_clock();
+            let forgets =
+                statement.is_retention() || statement.purges() || statement.reads_the_clock();
             if mode == Mode::Remembering && matches!(statement.kind, Kind::Delete) && forgets {
                 continue;
             }
-            let place = format!("the {} on line {} of the policy", statement.kind(), statement.line);
-            self.step(&mut applied, statement, lag_end, mode).await.map_err(|error| error.at(place))?;
+            let place =
+                format!("the {} on line {} of the policy", statement.kind(), statement.line);
+            self.step(&mut applied, statement, lag_end, mode)
+                .await
+                .map_err(|error| error.at(place))?;
         }
+        // Retention may have taken inserts, whose offsets were never given out.
+        applied.log_start = applied.log_start.map(|start| start.min(applied.view.next_offset));
         Ok(applied)
     }
 
-    async fn step(&self, applied: &mut Applied, statement: &Arc<Statement>, lag_end: Option<i64>, mode: Mode) -> Result<()> {
+    async fn step(
+        &self,
+        applied: &mut Applied,
+        statement: &Arc<Statement>,
+        lag_end: Option<i64>,
+        mode: Mode,
+    ) -> Result<()> {
         let view = &mut applied.view;
         let cursor = view.slowest_cursor();
         let end = match statement.kind {
@@ -110,13 +131,28 @@ impl Program {
                 view.cleaned.push((seen, self.now()));
             }
         }
-        let mut source = Source::new(&self.store, MESSAGES, vec![view.clone()]).setting_aside().below(end);
+        let mut source =
+            Source::new(&self.store, MESSAGES, vec![view.clone()]).setting_aside().below(end);
         if !statement.sees_tombstones() {
             source = source.without_tombstones();
         }
         let (engine, read_ahead) = (self.engine.clone(), Source::read_ahead(&self.store));
-        let job = Arc::new(Job { statement: statement.clone(), engine, source: Arc::new(source), end, mode, read_ahead });
-        let mut step = Step { statement: statement.clone(), view: view.clone(), end, changed: 0, first_changed: None, set_aside: Vec::new() };
+        let job = Arc::new(Job {
+            statement: statement.clone(),
+            engine,
+            source: Arc::new(source),
+            end,
+            mode,
+            read_ahead,
+        });
+        let mut step = Step {
+            statement: statement.clone(),
+            view: view.clone(),
+            end,
+            changed: 0,
+            first_changed: None,
+            set_aside: Vec::new(),
+        };
         let edits = match &statement.kind {
             Kind::Keep => job.keep().await?,
             Kind::Merge(shape) => job.merge(shape).await?,
@@ -125,7 +161,8 @@ impl Program {
         };
         for of_part in edits.chunk_by(|a, b| a.0 == b.0) {
             if of_part.iter().any(|(.., edit)| edit.run.is_some()) {
-                let runs = of_part.iter().map(|(_, run, edit)| edit.run.as_ref().unwrap_or(run).clone());
+                let runs =
+                    of_part.iter().map(|(_, run, edit)| edit.run.as_ref().unwrap_or(run).clone());
                 let part = &mut step.view.parts[of_part[0].0];
                 *part = part.with_runs(runs.collect());
             }
@@ -135,8 +172,10 @@ impl Program {
             step.first_changed = step.first_changed.or(edit.first_changed);
             step.set_aside.extend(edit.set_aside);
             if let Some((low, high)) = edit.crossed {
-                applied.crossed = Some(applied.crossed.map_or((low, high), |(a, b)| (a.min(low), b.max(high))));
-                applied.cursors_past = applied.cursors_past.max((!statement.is_retention()).then_some(high + 1));
+                applied.crossed =
+                    Some(applied.crossed.map_or((low, high), |(a, b)| (a.min(low), b.max(high))));
+                applied.cursors_past =
+                    applied.cursors_past.max((!statement.is_retention()).then_some(high + 1));
             }
         }
         applied.view = step.view.clone();
@@ -150,10 +189,18 @@ impl Program {
             return Ok(None);
         }
         let cutoff = self.now().saturating_sub(self.lag);
-        let Some(part) = view.live_parts().find(|part| part.stats.max_age_from > cutoff) else { return Ok(Some(view.next_offset)) };
-        let Some(run) = part.runs().await?.iter().find(|run| run.stats.max_age_from > cutoff) else { return Ok(Some(part.stats.first_offset)) };
-        let batch = run.read(&[Column::Offset, Column::Timestamp, Column::AppendedAt], &run.live).await?;
-        let instants = |column: usize| batch.column(column).as_primitive::<TimestampMillisecondType>().values();
+        let Some(part) = view.live_parts().find(|part| part.stats.max_age_from > cutoff) else {
+            return Ok(Some(view.next_offset));
+        };
+        let Some(run) = part.runs().await?.iter().find(|run| run.stats.max_age_from > cutoff)
+        else {
+            return Ok(Some(part.stats.first_offset));
+        };
+        let batch =
+            run.read(&[Column::Offset, Column::Timestamp, Column::AppendedAt], &run.live).await?;
+        let instants = |column: usize| {
+            batch.column(column).as_primitive::<TimestampMillisecondType>().values()
+        };
         let young = instants(1).iter().zip(instants(2)).position(|(a, b)| *a.min(b) > cutoff);
         Ok(Some(batch.column(0).as_primitive::<Int64Type>().value(young.unwrap_or(0))))
     }
@@ -187,17 +234,29 @@ impl Job {
     }
 
     /// Runs a plan, and gives each of its streams to a task of its own.
-    async fn consume<F>(&self, plan: LogicalPlan, sources: &Sources, task: impl Fn(SendableRecordBatchStream) -> F) -> Result<()>
+    async fn consume<F>(
+        &self,
+        plan: LogicalPlan,
+        sources: &Sources,
+        task: impl Fn(SendableRecordBatchStream) -> F,
+    ) -> Result<()>
     where
         F: Future<Output = Result<()>> + Send + 'static,
     {
         let streams = self.engine.streams(&Engine::with_folds(plan)?, sources).await?;
-        let tasks: Vec<_> = streams.into_iter().map(|stream| SpawnedTask::spawn(task(stream))).collect();
-        futures::future::try_join_all(tasks.into_iter().map(|task| async { task.await? })).await.map(drop)
+        let tasks: Vec<_> =
+            streams.into_iter().map(|stream| SpawnedTask::spawn(task(stream))).collect();
+        futures::future::try_join_all(tasks.into_iter().map(|task| async { task.await? }))
+            .await
+            .map(drop)
     }
 
     /// Edits the runs side by side. `edit` is also given a run's place in the list.
-    async fn edit<F>(&self, runs: Vec<(usize, Run)>, edit: impl Fn(usize, Run) -> F) -> Result<Edits>
+    async fn edit<F>(
+        &self,
+        runs: Vec<(usize, Run)>,
+        edit: impl Fn(usize, Run) -> F,
+    ) -> Result<Edits>
     where
         F: Future<Output = Result<Edit>> + Send + 'static,
     {
@@ -218,7 +277,8 @@ impl Job {
         if !self.statement.sees_tombstones() {
             seen = &seen & &!&run.tombstones(&seen).await?;
         }
-        let misfits = &seen & &self.source.misfits(self.view().partition, run, &self.statement.body).await?;
+        let misfits =
+            &seen & &self.source.misfits(self.view().partition, run, &self.statement.body).await?;
         Ok((&seen & &!&misfits, run.offsets_of(&misfits).await?))
     }
 }

@@ -27,21 +27,27 @@ enum Markers {
 
 /// The conditions of a plan that does nothing but return the offsets of the records that meet them.
 fn conditions(plan: &LogicalPlan) -> Result<Option<&[Expr]>> {
-    let (node, result) = beneath(plan, plan.schema().columns().into_iter().map(Expr::Column).collect())?;
+    let (node, result) =
+        beneath(plan, plan.schema().columns().into_iter().map(Expr::Column).collect())?;
     let is_offset = result[0].try_as_col().is_some_and(|column| column.name == "offset");
-    Ok(messages_of(node).filter(|(scan, _)| is_offset && scan.fetch.is_none()).map(|(scan, _)| &scan.filters[..]))
+    Ok(messages_of(node)
+        .filter(|(scan, _)| is_offset && scan.fetch.is_none())
+        .map(|(scan, _)| &scan.filters[..]))
 }
 
 impl Job {
     pub(super) async fn keep(self: &Arc<Self>) -> Result<Edits> {
         let plan = self.specialized().await?;
-        if !self.view().parts.iter().any(|part| self.in_scope(part)) || conditions(&plan)?.is_some_and(<[_]>::is_empty) {
+        if !self.view().parts.iter().any(|part| self.in_scope(part))
+            || conditions(&plan)?.is_some_and(<[_]>::is_empty)
+        {
             return Ok(Vec::new());
         }
         let runs = self.view().runs(|part| self.in_scope(part)).await?;
         let survivors = Arc::new(OffsetSet::new(&runs));
         self.consume(plan, &self.sources(), |batches| survivors.clone().fill(batches)).await?;
-        let markers = if self.forgets_tombstones().await { Markers::Tombstones } else { Markers::None };
+        let markers =
+            if self.forgets_tombstones().await { Markers::Tombstones } else { Markers::None };
         self.edit(runs, |index, run| {
             let (job, survivors) = (self.clone(), survivors.clone());
             async move {
@@ -55,7 +61,9 @@ impl Job {
 
     /// Whether the statement drops a tombstone that nothing displaces, which is tried on one.
     pub(super) async fn forgets_tombstones(&self) -> bool {
-        if self.mode != Mode::Pass || self.view().live_parts().all(|part| part.stats.tombstones == 0) {
+        if self.mode != Mode::Pass
+            || self.view().live_parts().all(|part| part.stats.tombstones == 0)
+        {
             return false;
         }
         let probe = async {
@@ -69,13 +77,19 @@ impl Job {
     }
 
     /// Also drops whole parts from `view`, and moves the log start where retention took a prefix.
-    pub(super) async fn delete(self: &Arc<Self>, view: &mut View, log_start: &mut Option<i64>) -> Result<Edits> {
+    pub(super) async fn delete(
+        self: &Arc<Self>,
+        view: &mut View,
+        log_start: &mut Option<i64>,
+    ) -> Result<Edits> {
         let plan = self.specialized().await?;
         if matches!(plan, LogicalPlan::EmptyRelation(_)) {
             return Ok(Vec::new());
         }
-        let (conditions, retention) = (conditions(&plan)?.map(<[_]>::to_vec), self.statement.is_retention());
-        let outcomes = |part: &Part| conditions.as_ref().map(|all| Facts(self.view(), &part.stats).judge(all));
+        let (conditions, retention) =
+            (conditions(&plan)?.map(<[_]>::to_vec), self.statement.is_retention());
+        let outcomes =
+            |part: &Part| conditions.as_ref().map(|all| Facts(self.view(), &part.stats).judge(all));
         let mut in_prefix = retention;
         for part in view.parts.iter_mut().filter(|part| part.records > 0) {
             let all = outcomes(part).is_some_and(|outcomes| outcomes.always());
@@ -86,12 +100,22 @@ impl Job {
                 *part = part.with_runs(Vec::new());
             }
         }
-        let runs = view.runs(|part| part.records > 0 && outcomes(part).is_none_or(|outcomes| outcomes.true_)).await?;
+        let runs = view
+            .runs(|part| part.records > 0 && outcomes(part).is_none_or(|outcomes| outcomes.true_))
+            .await?;
         let doomed = Arc::new(OffsetSet::new(&runs));
         // A plan with a subquery must still see every record.
-        let source = if conditions.is_some() { Arc::new(self.source.over(vec![view.clone()])) } else { self.source.clone() };
-        self.consume(plan, &Sources::one(MESSAGES, source.clone()), |batches| doomed.clone().fill(batches)).await?;
-        let markers = if self.statement.purges() && !retention { Markers::All } else { Markers::Tombstones };
+        let source = if conditions.is_some() {
+            Arc::new(self.source.over(vec![view.clone()]))
+        } else {
+            self.source.clone()
+        };
+        self.consume(plan, &Sources::one(MESSAGES, source.clone()), |batches| {
+            doomed.clone().fill(batches)
+        })
+        .await?;
+        let markers =
+            if self.statement.purges() && !retention { Markers::All } else { Markers::Tombstones };
         let edits = self.edit(runs, |index, run| {
             let (job, doomed, source) = (self.clone(), doomed.clone(), source.clone());
             async move {
@@ -110,11 +134,22 @@ impl Job {
         Ok(edits)
     }
 
-    async fn remove(&self, run: &Run, mut dropped: BooleanBuffer, markers: Markers) -> Result<Edit> {
+    async fn remove(
+        &self,
+        run: &Run,
+        mut dropped: BooleanBuffer,
+        markers: Markers,
+    ) -> Result<Edit> {
         let mut crossed = None;
         if markers != Markers::None && self.mode == Mode::Pass && dropped.count_set_bits() > 0 {
-            let mut gone = if markers == Markers::All { dropped.clone() } else { run.tombstones(&dropped).await? };
-            if let Some(cursor) = self.view().slowest_cursor().filter(|_| !self.statement.is_retention()) {
+            let mut gone = if markers == Markers::All {
+                dropped.clone()
+            } else {
+                run.tombstones(&dropped).await?
+            };
+            if let Some(cursor) =
+                self.view().slowest_cursor().filter(|_| !self.statement.is_retention())
+            {
                 let awaited = &gone & &!&run.below(cursor).await?;
                 (dropped, gone) = (&dropped & &!&awaited, &gone & &!&awaited);
             }
@@ -129,14 +164,18 @@ impl Job {
 /// start refuses the positions in that prefix, so its tombstones need not.
 async fn end_of_prefix(view: &View, edits: &mut Edits) -> Result<Option<i64>> {
     let mut end = None;
-    let mut parts = view.parts.iter().enumerate().filter(|(_, part)| part.records > 0).map(|(index, _)| index);
+    let mut parts =
+        view.parts.iter().enumerate().filter(|(_, part)| part.records > 0).map(|(index, _)| index);
     for of_part in edits.chunk_by_mut(|a, b| a.0 == b.0) {
         if parts.next() != Some(of_part[0].0) {
             break;
         }
         for (_, before, edit) in of_part {
             let first_left = edit.run.as_ref().unwrap_or(before).live.set_indices().next();
-            let taken = before.live.set_indices().take_while(|&row| first_left.is_none_or(|left| row < left));
+            let taken = before
+                .live
+                .set_indices()
+                .take_while(|&row| first_left.is_none_or(|left| row < left));
             if let Some(row) = taken.last() {
                 end = Some(before.offsets().await?[row] + 1);
             }

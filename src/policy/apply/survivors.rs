@@ -21,29 +21,42 @@ pub(super) struct Directory {
 
 impl Directory {
     pub fn new(runs: &[(usize, Run)]) -> Self {
-        let (firsts, lasts) = runs.iter().map(|(_, run)| (run.stats.first_offset, run.stats.last_offset)).unzip();
+        let (firsts, lasts) =
+            runs.iter().map(|(_, run)| (run.stats.first_offset, run.stats.last_offset)).unzip();
         Self { firsts, lasts }
     }
 
     #[inline]
     pub fn find(&self, offset: i64) -> Result<usize> {
         let run = self.lasts.partition_point(|&last| last < offset);
-        if self.firsts.get(run).is_some_and(|&first| first <= offset) { Ok(run) } else { Err(invented(offset)) }
+        if self.firsts.get(run).is_some_and(|&first| first <= offset) {
+            Ok(run)
+        } else {
+            Err(invented(offset))
+        }
     }
 }
 
 #[cold]
 pub(super) fn invented(offset: i64) -> Error {
-    Error::sql(format!("it returns offset {offset}, which none of the records that it read has; nothing was changed"))
+    Error::sql(format!(
+        "it returns offset {offset}, which none of the records that it read has; nothing was changed"
+    ))
 }
 
 #[cold]
 pub(super) fn duplicate(offset: i64) -> Error {
-    Error::sql(format!("it returns offset {offset} twice; nothing was changed. Give each row the offset of a record of its own"))
+    Error::sql(format!(
+        "it returns offset {offset} twice; nothing was changed. Give each row the offset of a record of its own"
+    ))
 }
 
 /// The rows of a run that have these ascending offsets, each of which must be among `allowed`.
-pub(super) async fn rows_at(run: &Run, offsets: &[i64], allowed: &BooleanBuffer) -> Result<BooleanBuffer> {
+pub(super) async fn rows_at(
+    run: &Run,
+    offsets: &[i64],
+    allowed: &BooleanBuffer,
+) -> Result<BooleanBuffer> {
     let mut rows = datafusion::arrow::array::BooleanBufferBuilder::new(allowed.len());
     rows.append_n(allowed.len(), false);
     let all = if offsets.is_empty() { Vec::new().into() } else { run.offsets().await? };
@@ -75,9 +88,13 @@ enum Marks {
 
 impl OffsetSet {
     pub fn new(runs: &[(usize, Run)]) -> Self {
-        let marks = runs.iter().map(|(_, run)| match run.stats.last_offset.abs_diff(run.stats.first_offset) / 64 {
-            words if words <= run.stats.records => Marks::Bits((0..=words).map(|_| AtomicU64::new(0)).collect()),
-            _ => Marks::List(Mutex::default()),
+        let marks = runs.iter().map(|(_, run)| {
+            match run.stats.last_offset.abs_diff(run.stats.first_offset) / 64 {
+                words if words <= run.stats.records => {
+                    Marks::Bits((0..=words).map(|_| AtomicU64::new(0)).collect())
+                }
+                _ => Marks::List(Mutex::default()),
+            }
         });
         Self { directory: Directory::new(runs), runs: marks.collect() }
     }
@@ -103,7 +120,12 @@ impl OffsetSet {
     }
 
     /// The rows of the `index`th run that are in the set. All must be among `allowed`.
-    pub async fn rows(&self, index: usize, run: &Run, allowed: &BooleanBuffer) -> Result<BooleanBuffer> {
+    pub async fn rows(
+        &self,
+        index: usize,
+        run: &Run,
+        allowed: &BooleanBuffer,
+    ) -> Result<BooleanBuffer> {
         let offsets = match &self.runs[index] {
             Marks::Bits(words) => {
                 let span = (run.stats.last_offset - run.stats.first_offset) as usize + 1;

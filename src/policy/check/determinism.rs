@@ -7,8 +7,18 @@ use crate::Result;
 use crate::policy::Program;
 
 /// Functions whose result depends on the order of their rows.
-const ORDERED: [&str; 10] =
-    ["first_value", "last_value", "nth_value", "any_value", "array_agg", "string_agg", "row_number", "lag", "lead", "ntile"];
+const ORDERED: [&str; 10] = [
+    "first_value",
+    "last_value",
+    "nth_value",
+    "any_value",
+    "array_agg",
+    "string_agg",
+    "row_number",
+    "lag",
+    "lead",
+    "ntile",
+];
 
 pub(super) fn objection(program: &Program) -> Result<Option<String>> {
     for statement in &program.statements {
@@ -23,7 +33,10 @@ pub(super) fn objection(program: &Program) -> Result<Option<String>> {
             })
         })?;
         if let Some(cause) = found {
-            return Ok(Some(format!("the statement on line {} is not deterministic: {cause}", statement.line)));
+            return Ok(Some(format!(
+                "the statement on line {} is not deterministic: {cause}",
+                statement.line
+            )));
         }
     }
     Ok(None)
@@ -51,12 +64,23 @@ fn in_node(node: &LogicalPlan) -> Option<String> {
 fn in_expression(expr: &Expr) -> Option<String> {
     let unordered = |name: &str| Some(format!("{name} needs an ORDER BY, such as ORDER BY offset"));
     match expr {
-        Expr::ScalarFunction(call) if expr.is_volatile_node() => Some(format!("{}() gives another result every time", call.name())),
-        Expr::AggregateFunction(call) if call.params.order_by.is_empty() && ORDERED.contains(&call.func.name()) => unordered(call.func.name()),
+        Expr::ScalarFunction(call) if expr.is_volatile_node() => {
+            Some(format!("{}() gives another result every time", call.name()))
+        }
+        Expr::AggregateFunction(call)
+            if call.params.order_by.is_empty() && ORDERED.contains(&call.func.name()) =>
+        {
+            unordered(call.func.name())
+        }
         Expr::WindowFunction(call) if call.params.order_by.is_empty() => {
             let frame = &call.params.window_frame;
-            let partial = frame.units == WindowFrameUnits::Rows && !(frame.start_bound.is_unbounded() && frame.end_bound.is_unbounded());
-            if partial || ORDERED.contains(&call.fun.name()) { unordered(call.fun.name()) } else { None }
+            let partial = frame.units == WindowFrameUnits::Rows
+                && !(frame.start_bound.is_unbounded() && frame.end_bound.is_unbounded());
+            if partial || ORDERED.contains(&call.fun.name()) {
+                unordered(call.fun.name())
+            } else {
+                None
+            }
         }
         _ => None,
     }

@@ -34,7 +34,9 @@ impl Sample {
     /// A topic's own records, with their values as JSON.
     pub fn all(batch: &RecordBatch, body: &Body) -> Result<Vec<Self>> {
         let mut columns = batch.columns().to_vec();
-        columns[Column::Value as usize] = Arc::new(body.text(Records::new(batch).values, Some(batch.column(Column::Headers as usize))));
+        columns[Column::Value as usize] = Arc::new(
+            body.text(Records::new(batch).values, Some(batch.column(Column::Headers as usize))),
+        );
         let batch = RecordBatch::try_new(record_schema(), columns)?;
         Ok((0..batch.num_rows()).map(|row| Self(batch.slice(row, 1))).collect())
     }
@@ -52,17 +54,28 @@ pub(super) struct Generator {
 impl Generator {
     pub fn new(program: &Program, config: &TopicConfig, settings: &Settings) -> Result<Self> {
         let schema = Body::of("", config)?.schema;
-        let mut fields: Vec<_> = schema.fields().iter().map(|field| (vec![field.name().clone()], field.data_type().clone())).collect();
+        let mut fields: Vec<_> = schema
+            .fields()
+            .iter()
+            .map(|field| (vec![field.name().clone()], field.data_type().clone()))
+            .collect();
         let reads = program.statements.iter().flat_map(|statement| &statement.body.reads);
         let mut reads: Vec<_> = reads.filter(|read| schema.type_of(&read.path).is_none()).collect();
         // A later entry overwrites an earlier, so the most telling goes last.
         reads.sort_by_key(|read| (read.path.len(), read.data_type != crate::sql::JSON));
         fields.extend(reads.into_iter().map(|read| (read.path.clone(), read.data_type.clone())));
         let lines = config.policy.iter().flat_map(|policy| policy.text.lines());
-        let examples = lines.filter_map(|line| Some(line.trim().strip_prefix(EXAMPLE)?.trim().to_owned())).collect();
-        let read = program::parse(config, &|_| None)?.into_iter().flat_map(|parsed| parsed.settings);
-        let durations = read.filter(|name| name.ends_with(".ms")).filter_map(|name| settings.integer(&name));
-        let ages = durations.chain([60_000, 86_400_000, 90 * 86_400_000]).map(|age| age.clamp(1000, 1 << 40)).collect();
+        let examples = lines
+            .filter_map(|line| Some(line.trim().strip_prefix(EXAMPLE)?.trim().to_owned()))
+            .collect();
+        let read =
+            program::parse(config, &|_| None)?.into_iter().flat_map(|parsed| parsed.settings);
+        let durations =
+            read.filter(|name| name.ends_with(".ms")).filter_map(|name| settings.integer(&name));
+        let ages = durations
+            .chain([60_000, 86_400_000, 90 * 86_400_000])
+            .map(|age| age.clamp(1000, 1 << 40))
+            .collect();
         Ok(Self { now: program.now(), fields, examples, ages })
     }
 
@@ -72,7 +85,8 @@ impl Generator {
             // The log starts twice that long ago, and ends about now.
             let age = self.ages[index % self.ages.len()];
             let record = |position: usize| {
-                let at = self.now.saturating_sub(2 * age * (length - position) as i64 / length as i64);
+                let at =
+                    self.now.saturating_sub(2 * age * (length - position) as i64 / length as i64);
                 let key = [b'a' + random.u8(..=(length / 8) as u8)];
                 let key = (length < 10 || random.u8(..12) > 0).then_some(&key[..]);
                 let value = match random.u8(..24) {
@@ -82,7 +96,10 @@ impl Generator {
                 };
                 Sample::new(at, key, value.as_deref().map(str::as_bytes)).ok()
             };
-            Case { log: (0..length).filter_map(record).collect(), split: length * (2 + index % 2) / 4 }
+            Case {
+                log: (0..length).filter_map(record).collect(),
+                split: length * (2 + index % 2) / 4,
+            }
         };
         LENGTHS.into_iter().enumerate().map(case).collect()
     }
@@ -121,14 +138,20 @@ fn of_type(data_type: &DataType, random: &mut Rng) -> Value {
     match data_type {
         DataType::Boolean => (small == 0).into(),
         DataType::Float32 | DataType::Float64 => (random.i64(-10..40) as f64 / 10.0).into(),
-        DataType::Decimal128(digits, 1..) if *digits < 30 => (random.i64(-5..9) as f64 / 10.0).into(),
+        DataType::Decimal128(digits, 1..) if *digits < 30 => {
+            (random.i64(-5..9) as f64 / 10.0).into()
+        }
         DataType::Utf8View | DataType::Utf8 => ["x", "y", "z"][small as usize].into(),
         DataType::Binary => ["eA==", "eQ==", "eg=="][small as usize].into(),
         DataType::Date32 => format!("2020-01-0{}", small + 1).into(),
         DataType::Time64(_) => format!("0{small}:00:00").into(),
         DataType::Timestamp(..) => format!("2020-01-0{}T00:00:00Z", small + 1).into(),
         DataType::List(item) => (0..small).map(|_| of_type(item.data_type(), random)).collect(),
-        DataType::Struct(fields) => fields.iter().map(|f| (f.name().clone(), of_type(f.data_type(), random))).collect::<Map<_, _>>().into(),
+        DataType::Struct(fields) => fields
+            .iter()
+            .map(|f| (f.name().clone(), of_type(f.data_type(), random)))
+            .collect::<Map<_, _>>()
+            .into(),
         unsigned if unsigned.is_unsigned_integer() => small.into(),
         _ => random.i64(-2..5).into(),
     }

@@ -54,16 +54,22 @@ pub(super) struct Trial<'a> {
 
 impl<'a> Trial<'a> {
     pub fn new(program: &'a Program, config: &TopicConfig) -> Result<Self> {
-        let state = program.engine.optimize(&Engine::shown(program.state_plan(MESSAGES, config)?)?)?;
-        let inserts = program.statements.iter().any(|statement| matches!(statement.kind, Kind::Insert));
+        let state =
+            program.engine.optimize(&Engine::shown(program.state_plan(MESSAGES, config)?)?)?;
+        let inserts =
+            program.statements.iter().any(|statement| matches!(statement.kind, Kind::Insert));
         Ok(Self { program, state, inserts })
     }
 
     /// A and B, with room between them for what a pass inserts.
     fn batches(&self, case: &Case) -> Result<[RecordBatch; 2]> {
         let numbered = |records: &[Sample], first: usize| {
-            let mut columns = concat_batches(&record_schema(), records.iter().map(|record| &record.0))?.columns().to_vec();
-            columns[0] = Arc::new(Int64Array::from_iter_values((first as i64..).take(records.len())));
+            let mut columns =
+                concat_batches(&record_schema(), records.iter().map(|record| &record.0))?
+                    .columns()
+                    .to_vec();
+            columns[0] =
+                Arc::new(Int64Array::from_iter_values((first as i64..).take(records.len())));
             Ok::<_, Error>(RecordBatch::try_new(record_schema(), columns)?)
         };
         let (a, b) = case.log.split_at(case.split);
@@ -75,8 +81,19 @@ impl<'a> Trial<'a> {
     }
 
     async fn state(&self, view: View) -> Result<Vec<Value>> {
-        let source = Source::new(&self.program.store, MESSAGES, vec![self.pass(view, Mode::Remembering).await?]).without_tombstones();
-        rows(&self.program.engine.collect(&self.state, &Sources::one(MESSAGES, Arc::new(source))).await?)
+        let source = Source::new(
+            &self.program.store,
+            MESSAGES,
+            vec![self.pass(view, Mode::Remembering).await?],
+        )
+        .without_tombstones();
+        rows(
+            &self
+                .program
+                .engine
+                .collect(&self.state, &Sources::one(MESSAGES, Arc::new(source)))
+                .await?,
+        )
     }
 
     /// What the law's two sides come to.
@@ -100,7 +117,11 @@ impl<'a> Trial<'a> {
     }
 
     /// Also notes the fields that a merge takes from the records which it changes.
-    pub async fn broken_law(&self, case: &Case, dropped: &mut BTreeSet<String>) -> Result<Option<Law>> {
+    pub async fn broken_law(
+        &self,
+        case: &Case,
+        dropped: &mut BTreeSet<String>,
+    ) -> Result<Option<Law>> {
         for law in [Law::Idempotence, Law::SameState] {
             let [expected, actual] = self.sides(law, case).await?;
             if !same_rows(&expected, &actual) {
@@ -108,9 +129,19 @@ impl<'a> Trial<'a> {
             }
             if matches!(law, Law::Idempotence) {
                 for before in rows(&self.batches(case)?)? {
-                    let after = expected.iter().find(|after| after["offset"] == before["offset"]).and_then(|after| after["value"].as_object());
-                    let had = before["value"].as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-                    dropped.extend(had.map(|(name, _)| name.clone()).filter(|name| after.is_some_and(|after| !after.contains_key(name))));
+                    let after = expected
+                        .iter()
+                        .find(|after| after["offset"] == before["offset"])
+                        .and_then(|after| after["value"].as_object());
+                    let had = before["value"]
+                        .as_object()
+                        .into_iter()
+                        .flatten()
+                        .filter(|(_, value)| !value.is_null());
+                    dropped.extend(
+                        had.map(|(name, _)| name.clone())
+                            .filter(|name| after.is_some_and(|after| !after.contains_key(name))),
+                    );
                 }
             }
         }
@@ -141,27 +172,42 @@ impl<'a> Trial<'a> {
                 case.split = case.log.len();
                 ("a second pass changes what the first one left", ["after one pass", "after two"])
             }
-            Law::SameState => ("the state depends on when passes run", ["the state without that pass", "the state with it"]),
+            Law::SameState => (
+                "the state depends on when passes run",
+                ["the state without that pass", "the state with it"],
+            ),
         };
         let [expected, actual] = self.sides(law, &case).await?;
         let log = self.batches(&case)?.iter().flat_map(Shown::all).collect();
-        Ok(Counterexample { explanation: explanation.into(), log, pass_after: case.split, expected, actual, captions })
+        Ok(Counterexample {
+            explanation: explanation.into(),
+            log,
+            pass_after: case.split,
+            expected,
+            actual,
+            captions,
+        })
     }
 
     /// Whether a policy that goes by key leaves one in the state after its tombstone.
     pub async fn outlives_tombstone(&self, value: String) -> bool {
         let outlives = async {
             let record = |value| Sample::new(self.program.now(), Some(b"a"), value);
-            let [log, _] = self.batches(&Case { log: vec![record(Some(value.as_bytes()))?, record(None)?], split: 2 })?;
+            let [log, _] = self.batches(&Case {
+                log: vec![record(Some(value.as_bytes()))?, record(None)?],
+                split: 2,
+            })?;
             Ok::<_, Error>(!self.state(followed(View::default(), &log)).await?.is_empty())
         };
-        self.program.statements.iter().any(|statement| statement.groups_by_key()) && outlives.await.unwrap_or(false)
+        self.program.statements.iter().any(|statement| statement.groups_by_key())
+            && outlives.await.unwrap_or(false)
     }
 }
 
 fn followed(mut view: View, records: &RecordBatch) -> View {
     view.parts.push(Part::in_memory(records.clone()));
-    view.next_offset = view.live_parts().map(|part| part.stats.last_offset + 1).fold(view.next_offset, i64::max);
+    view.next_offset =
+        view.live_parts().map(|part| part.stats.last_offset + 1).fold(view.next_offset, i64::max);
     view
 }
 
@@ -181,10 +227,16 @@ fn rows(batches: &[RecordBatch]) -> Result<Vec<Value>> {
             let mut text = Vec::new();
             json::write_value(&batch, row, &mut text)?;
             let mut row: Value = serde_json::from_slice(&text).map_err(Error::sql)?;
-            if let Some(value) = row["value"].as_str().and_then(|text| serde_json::from_str::<Value>(text).ok()).filter(Value::is_object) {
+            if let Some(value) = row["value"]
+                .as_str()
+                .and_then(|text| serde_json::from_str::<Value>(text).ok())
+                .filter(Value::is_object)
+            {
                 row["value"] = value;
             }
-            row.as_object_mut().into_iter().for_each(|row| row.retain(|name, value| name != "headers" || *value != Value::Array(Vec::new())));
+            row.as_object_mut().into_iter().for_each(|row| {
+                row.retain(|name, value| name != "headers" || *value != Value::Array(Vec::new()))
+            });
             rows.push(row);
         }
     }
@@ -195,16 +247,23 @@ fn rows(batches: &[RecordBatch]) -> Result<Vec<Value>> {
 fn same_rows(expected: &[Value], actual: &[Value]) -> bool {
     let mut left: Vec<_> = actual.iter().collect();
     expected.len() == actual.len()
-        && expected.iter().all(|row| left.iter().position(|other| close(row, other)).map(|at| left.remove(at)).is_some())
+        && expected.iter().all(|row| {
+            left.iter().position(|other| close(row, other)).map(|at| left.remove(at)).is_some()
+        })
 }
 
 fn close(a: &Value, b: &Value) -> bool {
     match (a, b) {
-        (Value::Number(a), Value::Number(b)) if a.is_f64() || b.is_f64() => {
-            a.as_f64().zip(b.as_f64()).is_some_and(|(a, b)| (a - b).abs() <= TOLERANCE * a.abs().max(b.abs()).max(1e-3))
+        (Value::Number(a), Value::Number(b)) if a.is_f64() || b.is_f64() => a
+            .as_f64()
+            .zip(b.as_f64())
+            .is_some_and(|(a, b)| (a - b).abs() <= TOLERANCE * a.abs().max(b.abs()).max(1e-3)),
+        (Value::Array(a), Value::Array(b)) => {
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| close(a, b))
         }
-        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| close(a, b)),
-        (Value::Object(a), Value::Object(b)) => a.len() == b.len() && a.iter().all(|(name, a)| b.get(name).is_some_and(|b| close(a, b))),
+        (Value::Object(a), Value::Object(b)) => {
+            a.len() == b.len() && a.iter().all(|(name, a)| b.get(name).is_some_and(|b| close(a, b)))
+        }
         _ => a == b,
     }
 }

@@ -20,7 +20,8 @@ pub(crate) struct Shown {
 impl Shown {
     pub fn all(batch: &RecordBatch) -> Vec<Self> {
         let records = Records::new(batch);
-        let text = |bytes: Option<&[u8]>| bytes.map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+        let text =
+            |bytes: Option<&[u8]>| bytes.map(|bytes| String::from_utf8_lossy(bytes).into_owned());
         let show = |row: usize| Self {
             offset: records.offsets[row],
             timestamp: records.timestamps[row],

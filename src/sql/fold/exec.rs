@@ -15,7 +15,8 @@ use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
-    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties, execute_stream_partitioned,
+    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
+    execute_stream_partitioned,
 };
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -62,8 +63,15 @@ struct Shard {
 }
 
 impl Shards {
-    async fn fill(fold: &Fold, input: Arc<dyn ExecutionPlan>, task: Arc<TaskContext>) -> Result<Arc<Self>> {
-        let types = input.schema().fields()[..fold.keys].iter().map(|field| field.data_type().clone()).collect();
+    async fn fill(
+        fold: &Fold,
+        input: Arc<dyn ExecutionPlan>,
+        task: Arc<TaskContext>,
+    ) -> Result<Arc<Self>> {
+        let types = input.schema().fields()[..fold.keys]
+            .iter()
+            .map(|field| field.data_type().clone())
+            .collect();
         let small = input_is_small(&*input);
         let shards = Arc::new(Self {
             keys: Keys::new(types)?,
@@ -89,7 +97,9 @@ impl Shards {
         let mut lanes = Vec::new();
         while let Some(batch) = input.try_next().await? {
             self.distribute(&batch, &mut lanes, &mut buffers)?;
-            for (shard, buffer) in buffers.iter_mut().enumerate().filter(|(_, buffer)| buffer.len() >= BUFFER_WORDS) {
+            for (shard, buffer) in
+                buffers.iter_mut().enumerate().filter(|(_, buffer)| buffer.len() >= BUFFER_WORDS)
+            {
                 self.flush(shard, buffer)?;
                 buffer.clear();
             }
@@ -97,11 +107,19 @@ impl Shards {
         buffers.iter().enumerate().try_for_each(|(shard, buffer)| self.flush(shard, buffer))
     }
 
-    fn distribute(&self, batch: &RecordBatch, lanes: &mut Vec<u64>, buffers: &mut [Vec<u64>]) -> Result<()> {
+    fn distribute(
+        &self,
+        batch: &RecordBatch,
+        lanes: &mut Vec<u64>,
+        buffers: &mut [Vec<u64>],
+    ) -> Result<()> {
         let width = self.layout.key_at - 1;
         lanes.resize(batch.num_rows() * width, 0);
         for (lane, words) in &self.layout.lanes {
-            lane.encode(batch, lanes.chunks_exact_mut(width).map(|row| &mut row[words.start - 1..]))?;
+            lane.encode(
+                batch,
+                lanes.chunks_exact_mut(width).map(|row| &mut row[words.start - 1..]),
+            )?;
         }
         let (mut rows, mask) = (lanes.chunks_exact(width), buffers.len() - 1);
         self.keys.each(&batch.columns()[..self.key_columns], |key| {
@@ -141,9 +159,14 @@ impl Shards {
     /// Takes a shard that has groups. Those in memory go first, and make room for the others.
     fn take(&self) -> Option<Shard> {
         let first = |wanted: fn(&Shard) -> bool| {
-            self.shards.iter().map(Mutex::lock).find(|shard| wanted(shard)).map(|mut shard| std::mem::take(&mut *shard))
+            self.shards
+                .iter()
+                .map(Mutex::lock)
+                .find(|shard| wanted(shard))
+                .map(|mut shard| std::mem::take(&mut *shard))
         };
-        first(|shard| !shard.table.entries.is_empty()).or_else(|| first(|shard| !shard.spilled.is_empty()))
+        first(|shard| !shard.table.entries.is_empty())
+            .or_else(|| first(|shard| !shard.spilled.is_empty()))
     }
 
     fn finish(&self, Shard { mut table, spilled }: Shard) -> Result<Vec<RecordBatch>> {
@@ -224,7 +247,10 @@ impl ExecutionPlan for FoldExec {
         Ok(TreeNodeRecursion::Continue)
     }
 
-    fn with_new_children(self: Arc<Self>, mut children: Vec<Arc<dyn ExecutionPlan>>) -> DfResult<Arc<dyn ExecutionPlan>> {
+    fn with_new_children(
+        self: Arc<Self>,
+        mut children: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> DfResult<Arc<dyn ExecutionPlan>> {
         let partitions = self.properties.partitioning.partition_count();
         Ok(Arc::new(Self::new(self.fold.clone(), children.swap_remove(0), partitions)))
     }
@@ -234,7 +260,11 @@ impl ExecutionPlan for FoldExec {
         let drain = async move {
             let shards = filled.get_or_init(|| Shards::fill(&fold, input, task)).await.clone()?;
             let finished = std::iter::from_fn(move || Some(shards.finish(shards.take()?)));
-            Ok::<_, Error>(stream::iter(finished).map_ok(|batches| stream::iter(batches).map(Ok::<_, Error>)).try_flatten())
+            Ok::<_, Error>(
+                stream::iter(finished)
+                    .map_ok(|batches| stream::iter(batches).map(Ok::<_, Error>))
+                    .try_flatten(),
+            )
         };
         let batches = stream::once(drain).try_flatten().then(|batch| async {
             tokio::task::yield_now().await;

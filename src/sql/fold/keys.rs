@@ -17,8 +17,12 @@ pub(super) enum Keys {
 impl Keys {
     pub fn new(types: Vec<DataType>) -> Result<Self> {
         Ok(match &types[..] {
-            [plain @ (DataType::BinaryView | DataType::Utf8View | DataType::LargeUtf8)] => Self::Plain(plain.clone()),
-            _ => Self::Composite(RowConverter::new(types.into_iter().map(SortField::new).collect())?),
+            [plain @ (DataType::BinaryView | DataType::Utf8View | DataType::LargeUtf8)] => {
+                Self::Plain(plain.clone())
+            }
+            _ => {
+                Self::Composite(RowConverter::new(types.into_iter().map(SortField::new).collect())?)
+            }
         })
     }
 
@@ -28,18 +32,28 @@ impl Keys {
         let column = &columns[0];
         match self {
             Self::Plain(DataType::BinaryView) => column.as_binary_view().iter().for_each(visit),
-            Self::Plain(DataType::Utf8View) => column.as_string_view().iter().for_each(|key| visit(key.map(str::as_bytes))),
-            Self::Plain(_) => column.as_string::<i64>().iter().for_each(|key| visit(key.map(str::as_bytes))),
-            Self::Composite(rows) => rows.convert_columns(columns)?.iter().for_each(|row| visit(Some(row.data()))),
+            Self::Plain(DataType::Utf8View) => {
+                column.as_string_view().iter().for_each(|key| visit(key.map(str::as_bytes)))
+            }
+            Self::Plain(_) => {
+                column.as_string::<i64>().iter().for_each(|key| visit(key.map(str::as_bytes)))
+            }
+            Self::Composite(rows) => {
+                rows.convert_columns(columns)?.iter().for_each(|row| visit(Some(row.data())))
+            }
         }
         Ok(())
     }
 
-    pub fn columns<'a>(&self, keys: impl Iterator<Item = Option<&'a [u8]>>) -> Result<Vec<ArrayRef>> {
+    pub fn columns<'a>(
+        &self,
+        keys: impl Iterator<Item = Option<&'a [u8]>>,
+    ) -> Result<Vec<ArrayRef>> {
         Ok(match self {
             Self::Plain(data_type) => {
                 let bytes: ArrayRef = Arc::new(keys.collect::<BinaryViewArray>());
-                let text = if data_type.is_string() { cast(&bytes, &DataType::Utf8View)? } else { bytes };
+                let text =
+                    if data_type.is_string() { cast(&bytes, &DataType::Utf8View)? } else { bytes };
                 vec![cast(&text, data_type)?]
             }
             Self::Composite(rows) => {

@@ -3,7 +3,9 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, RecordBatch};
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, RecordBatch,
+};
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type};
@@ -19,7 +21,10 @@ const SIGN: u64 = 1 << 63;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Lane {
     /// Gives the term `result` of the row whose terms are greatest.
-    Pick { terms: Vec<Term>, result: usize },
+    Pick {
+        terms: Vec<Term>,
+        result: usize,
+    },
     /// Words: how many values there were, then the low and the high half of their sum.
     Sum(usize),
     /// Words: how many values there were, then their sum.
@@ -52,10 +57,17 @@ fn float_order(bits: i64) -> i64 {
 
 impl Lane {
     /// The lane for an aggregate, if there is one. What it reads is added to `inputs`.
-    pub fn of(call: &Expr, groups: &[Expr], schema: &DFSchema, inputs: &mut Vec<Expr>) -> Option<Self> {
+    pub fn of(
+        call: &Expr,
+        groups: &[Expr],
+        schema: &DFSchema,
+        inputs: &mut Vec<Expr>,
+    ) -> Option<Self> {
         let Expr::AggregateFunction(call) = call.clone().unalias_nested().data else { return None };
         let params = &call.params;
-        let ([argument], false, None) = (&params.args[..], params.distinct, &params.filter) else { return None };
+        let ([argument], false, None) = (&params.args[..], params.distinct, &params.filter) else {
+            return None;
+        };
         let mut column = |expr: &Expr| {
             inputs.iter().position(|input| input == expr).unwrap_or_else(|| {
                 inputs.push(expr.clone());
@@ -64,25 +76,39 @@ impl Lane {
         };
         let mut term = |expr: &Expr, least_wins, null_wins| {
             let data_type = expr.get_type(schema).ok()?;
-            let fits = data_type.is_signed_integer() || matches!(data_type, DataType::Timestamp(..) | DataType::Float64 | DataType::Boolean);
+            let fits = data_type.is_signed_integer()
+                || matches!(
+                    data_type,
+                    DataType::Timestamp(..) | DataType::Float64 | DataType::Boolean
+                );
             let null_wins = expr.nullable(schema).ok()?.then_some(null_wins);
             fits.then(|| Term { column: column(expr), least_wins, null_wins })
         };
         match call.func.name() {
-            name @ ("min" | "max") => Some(Self::Pick { terms: vec![term(argument, name == "min", false)?], result: 0 }),
-            name @ ("first_value" | "last_value") if params.null_treatment != Some(NullTreatment::IgnoreNulls) => {
+            name @ ("min" | "max") => {
+                Some(Self::Pick { terms: vec![term(argument, name == "min", false)?], result: 0 })
+            }
+            name @ ("first_value" | "last_value")
+                if params.null_treatment != Some(NullTreatment::IgnoreNulls) =>
+            {
                 let first = name == "first_value";
-                let order: Vec<_> = params.order_by.iter().filter(|sort| !groups.contains(&sort.expr)).collect();
-                let terms = order.iter().map(|sort| term(&sort.expr, sort.asc == first, sort.nulls_first == first));
+                let order: Vec<_> =
+                    params.order_by.iter().filter(|sort| !groups.contains(&sort.expr)).collect();
+                let terms = order
+                    .iter()
+                    .map(|sort| term(&sort.expr, sort.asc == first, sort.nulls_first == first));
                 let mut terms = terms.collect::<Option<Vec<_>>>()?;
-                let result = order.iter().position(|sort| sort.expr == *argument).unwrap_or(terms.len());
+                let result =
+                    order.iter().position(|sort| sort.expr == *argument).unwrap_or(terms.len());
                 if result == terms.len() {
                     terms.push(term(argument, false, false)?);
                 }
                 Some(Self::Pick { terms, result })
             }
             "sum" => match (argument, argument.get_type(schema).ok()?) {
-                (Expr::Cast(cast), DataType::Decimal128(38, 0)) if cast.expr.get_type(schema).ok()? == DataType::Int64 => {
+                (Expr::Cast(cast), DataType::Decimal128(38, 0))
+                    if cast.expr.get_type(schema).ok()? == DataType::Int64 =>
+                {
                     Some(Self::Sum(column(&cast.expr)))
                 }
                 (_, DataType::Decimal128(..)) => Some(Self::Sum(column(argument))),
@@ -104,18 +130,32 @@ impl Lane {
     }
 
     /// Writes the lane's words for each row of a batch, at the start of each of `rows`.
-    pub fn encode<'a>(&self, batch: &RecordBatch, rows: impl Iterator<Item = &'a mut [u64]>) -> Result<()> {
+    pub fn encode<'a>(
+        &self,
+        batch: &RecordBatch,
+        rows: impl Iterator<Item = &'a mut [u64]>,
+    ) -> Result<()> {
         let mut rows: Vec<_> = rows.collect();
         let mut word = 0;
-        let mut put = |array: &dyn Array, of_null: u64, values: &mut dyn FnMut(&mut [&mut [u64]], usize)| {
-            values(&mut rows, word);
-            for null in array.logical_nulls().iter().flat_map(|nulls| (!nulls.inner()).set_indices().collect::<Vec<_>>()) {
-                rows[null][word] = of_null;
+        let mut put =
+            |array: &dyn Array, of_null: u64, values: &mut dyn FnMut(&mut [&mut [u64]], usize)| {
+                values(&mut rows, word);
+                for null in array
+                    .logical_nulls()
+                    .iter()
+                    .flat_map(|nulls| (!nulls.inner()).set_indices().collect::<Vec<_>>())
+                {
+                    rows[null][word] = of_null;
+                }
+                word += 1;
+            };
+        fn each<T>(
+            values: impl IntoIterator<Item = T> + Clone,
+            word: impl Fn(T) -> u64,
+        ) -> impl FnMut(&mut [&mut [u64]], usize) {
+            move |rows, at| {
+                rows.iter_mut().zip(values.clone()).for_each(|(row, value)| row[at] = word(value))
             }
-            word += 1;
-        };
-        fn each<T>(values: impl IntoIterator<Item = T> + Clone, word: impl Fn(T) -> u64) -> impl FnMut(&mut [&mut [u64]], usize) {
-            move |rows, at| rows.iter_mut().zip(values.clone()).for_each(|(row, value)| row[at] = word(value))
         }
         let constant = |value: u64| each(std::iter::repeat(value), |value| value);
         match *self {
@@ -126,10 +166,22 @@ impl Lane {
                         put(array, null_wins.into(), &mut constant((!null_wins).into()));
                     }
                     match array.as_primitive_opt::<Float64Type>() {
-                        Some(floats) => put(array, 0, &mut each(floats.values(), |v| float_order(v.to_bits() as i64) as u64 ^ flip)),
+                        Some(floats) => put(
+                            array,
+                            0,
+                            &mut each(floats.values(), |v| {
+                                float_order(v.to_bits() as i64) as u64 ^ flip
+                            }),
+                        ),
                         None => {
                             let integers = cast(array, &DataType::Int64)?;
-                            put(array, 0, &mut each(integers.as_primitive::<Int64Type>().values(), |&v| v as u64 ^ flip));
+                            put(
+                                array,
+                                0,
+                                &mut each(integers.as_primitive::<Int64Type>().values(), |&v| {
+                                    v as u64 ^ flip
+                                }),
+                            );
                         }
                     }
                 }
@@ -138,8 +190,14 @@ impl Lane {
                 let array = batch.column(column);
                 put(array, 0, &mut constant(1));
                 if matches!(self, Self::FloatSum(_)) {
-                    put(array, 0, &mut each(array.as_primitive::<Float64Type>().values(), |v| v.to_bits()));
-                } else if let (Self::Sum(_), Some(integers)) = (self, array.as_primitive_opt::<Int64Type>()) {
+                    put(
+                        array,
+                        0,
+                        &mut each(array.as_primitive::<Float64Type>().values(), |v| v.to_bits()),
+                    );
+                } else if let (Self::Sum(_), Some(integers)) =
+                    (self, array.as_primitive_opt::<Int64Type>())
+                {
                     put(array, 0, &mut each(integers.values(), |&v| v as u64));
                     put(array, 0, &mut each(integers.values(), |&v| (v >> 63) as u64));
                 } else if matches!(self, Self::Sum(_)) {
@@ -162,10 +220,12 @@ impl Lane {
             // No 64-bit values or decimals of up to 18 digits can overflow this, and others do not come here.
             (Self::Sum(_), [count, low, high], &[more, other_low, other_high]) => {
                 let (sum, carry) = low.overflowing_add(other_low);
-                (*count, *low, *high) = (*count + more, sum, high.wrapping_add(other_high).wrapping_add(carry.into()));
+                (*count, *low, *high) =
+                    (*count + more, sum, high.wrapping_add(other_high).wrapping_add(carry.into()));
             }
             (Self::FloatSum(_), [count, sum], &[more, other]) => {
-                (*count, *sum) = (*count + more, (f64::from_bits(*sum) + f64::from_bits(other)).to_bits());
+                (*count, *sum) =
+                    (*count + more, (f64::from_bits(*sum) + f64::from_bits(other)).to_bits());
             }
             (Self::Count(_), [count], [more]) => *count += more,
             _ => {}
@@ -173,9 +233,14 @@ impl Lane {
     }
 
     /// The results, from states that each start with this lane's words.
-    pub fn finish<'a>(&self, states: impl Iterator<Item = &'a [u64]> + Clone, data_type: &DataType) -> Result<ArrayRef> {
+    pub fn finish<'a>(
+        &self,
+        states: impl Iterator<Item = &'a [u64]> + Clone,
+        data_type: &DataType,
+    ) -> Result<ArrayRef> {
         let word = |at: usize| states.clone().map(move |state| state[at]);
-        let unless = |at: usize, null: u64| Some(word(at).map(|word| word != null).collect::<NullBuffer>());
+        let unless =
+            |at: usize, null: u64| Some(word(at).map(|word| word != null).collect::<NullBuffer>());
         Ok(match self {
             Self::Pick { terms, result } => {
                 let term = &terms[*result];
@@ -183,18 +248,28 @@ impl Lane {
                 let nulls = term.null_wins.and_then(|null_wins| unless(at, null_wins.into()));
                 let values = word(at + term.words() - 1).map(|word| (word ^ term.flip()) as i64);
                 match data_type {
-                    DataType::Float64 => {
-                        Arc::new(Float64Array::new(values.map(|v| f64::from_bits(float_order(v) as u64)).collect(), nulls))
-                    }
+                    DataType::Float64 => Arc::new(Float64Array::new(
+                        values.map(|v| f64::from_bits(float_order(v) as u64)).collect(),
+                        nulls,
+                    )),
                     _ => cast(&Int64Array::new(values.collect(), nulls), data_type)?,
                 }
             }
             Self::Sum(_) => {
-                let sums = word(1).zip(word(2)).map(|(low, high)| (u128::from(high) << 64 | u128::from(low)) as i128);
-                Arc::new(Decimal128Array::new(sums.collect(), unless(0, 0)).with_data_type(data_type.clone()))
+                let sums = word(1)
+                    .zip(word(2))
+                    .map(|(low, high)| (u128::from(high) << 64 | u128::from(low)) as i128);
+                Arc::new(
+                    Decimal128Array::new(sums.collect(), unless(0, 0))
+                        .with_data_type(data_type.clone()),
+                )
             }
-            Self::FloatSum(_) => Arc::new(Float64Array::new(word(1).map(f64::from_bits).collect(), unless(0, 0))),
-            Self::Count(_) => Arc::new(Int64Array::from_iter_values(word(0).map(|count| count as i64))),
+            Self::FloatSum(_) => {
+                Arc::new(Float64Array::new(word(1).map(f64::from_bits).collect(), unless(0, 0)))
+            }
+            Self::Count(_) => {
+                Arc::new(Int64Array::from_iter_values(word(0).map(|count| count as i64)))
+            }
         })
     }
 }

@@ -22,7 +22,8 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::error::Result as DfResult;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::{
-    Aggregate, Expr, ExprSchemable, Extension, LogicalPlan, Projection, UserDefinedLogicalNode, UserDefinedLogicalNodeCore,
+    Aggregate, Expr, ExprSchemable, Extension, LogicalPlan, Projection, UserDefinedLogicalNode,
+    UserDefinedLogicalNodeCore,
 };
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
@@ -45,11 +46,23 @@ pub(super) fn rewrite(plan: LogicalPlan) -> DfResult<LogicalPlan> {
     let rewritten = plan.transform_down(|node| {
         let folded = match &node {
             LogicalPlan::Aggregate(aggregate) => fold(aggregate, true)?,
-            LogicalPlan::Projection(projection) if let LogicalPlan::Aggregate(aggregate) = &*projection.input => {
-                let keys = &aggregate.schema.columns()[..aggregate.schema.fields().len() - aggregate.aggr_expr.len()];
+            LogicalPlan::Projection(projection)
+                if let LogicalPlan::Aggregate(aggregate) = &*projection.input =>
+            {
+                let keys = &aggregate.schema.columns()
+                    [..aggregate.schema.fields().len() - aggregate.aggr_expr.len()];
                 let mut used = projection.expr.iter().flat_map(Expr::column_refs);
-                let input = fold(aggregate, used.any(|column| keys.iter().any(|key| key.name == column.name)))?;
-                let project = |input| Projection::try_new_with_schema(projection.expr.clone(), Arc::new(input), projection.schema.clone());
+                let input = fold(
+                    aggregate,
+                    used.any(|column| keys.iter().any(|key| key.name == column.name)),
+                )?;
+                let project = |input| {
+                    Projection::try_new_with_schema(
+                        projection.expr.clone(),
+                        Arc::new(input),
+                        projection.schema.clone(),
+                    )
+                };
                 input.map(project).transpose()?.map(LogicalPlan::Projection)
             }
             _ => None,
@@ -62,19 +75,34 @@ pub(super) fn rewrite(plan: LogicalPlan) -> DfResult<LogicalPlan> {
 fn fold(aggregate: &Aggregate, gives_keys: bool) -> DfResult<Option<LogicalPlan>> {
     let groups: Vec<_> = aggregate.group_expr.iter().map(|group| group.clone().unalias()).collect();
     // Equal floats can differ in their bits.
-    let exact = |t: DataType| !t.is_floating() && !t.is_nested() && !matches!(t, DataType::Dictionary(..) | DataType::Null);
+    let exact = |t: DataType| {
+        !t.is_floating()
+            && !t.is_nested()
+            && !matches!(t, DataType::Dictionary(..) | DataType::Null)
+    };
     let schema = aggregate.input.schema();
-    if groups.is_empty() || !groups.iter().all(|g| !matches!(g, Expr::GroupingSet(_)) && g.get_type(schema).is_ok_and(exact)) {
+    if groups.is_empty()
+        || !groups
+            .iter()
+            .all(|g| !matches!(g, Expr::GroupingSet(_)) && g.get_type(schema).is_ok_and(exact))
+    {
         return Ok(None);
     }
     let mut inputs = groups.clone();
     let lanes = aggregate.aggr_expr.iter().map(|call| Lane::of(call, &groups, schema, &mut inputs));
-    let Some(lanes) = lanes.collect::<Option<Vec<_>>>().filter(|lanes| !lanes.is_empty()) else { return Ok(None) };
-    let inputs = inputs.into_iter().enumerate().map(|(index, expr)| expr.alias(format!("input {index}")));
-    let input = Arc::new(LogicalPlan::Projection(Projection::try_new(inputs.collect(), aggregate.input.clone())?));
+    let Some(lanes) = lanes.collect::<Option<Vec<_>>>().filter(|lanes| !lanes.is_empty()) else {
+        return Ok(None);
+    };
+    let inputs =
+        inputs.into_iter().enumerate().map(|(index, expr)| expr.alias(format!("input {index}")));
+    let input = Arc::new(LogicalPlan::Projection(Projection::try_new(
+        inputs.collect(),
+        aggregate.input.clone(),
+    )?));
     let results = aggregate.schema.iter().skip(if gives_keys { 0 } else { groups.len() });
     let results = results.map(|(relation, field)| (relation.cloned(), field.clone())).collect();
-    let schema = Arc::new(datafusion::common::DFSchema::new_with_metadata(results, Default::default())?);
+    let schema =
+        Arc::new(datafusion::common::DFSchema::new_with_metadata(results, Default::default())?);
     let node = Arc::new(Fold { input, keys: groups.len(), gives_keys, lanes, schema });
     Ok(Some(LogicalPlan::Extension(Extension { node })))
 }
@@ -126,6 +154,7 @@ impl ExtensionPlanner for FoldPlanner {
     ) -> DfResult<Option<Arc<dyn ExecutionPlan>>> {
         let partitions = session.config().target_partitions();
         let fold = node.as_any().downcast_ref::<Fold>();
-        Ok(fold.map(|fold| Arc::new(FoldExec::new(fold.clone(), inputs[0].clone(), partitions)) as _))
+        Ok(fold
+            .map(|fold| Arc::new(FoldExec::new(fold.clone(), inputs[0].clone(), partitions)) as _))
     }
 }

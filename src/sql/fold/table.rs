@@ -76,17 +76,29 @@ impl Table {
     }
 
     /// Makes room for entries that may all be new, if `allow` grants the bytes that this takes.
-    pub fn reserve(&mut self, rows: usize, words: usize, allow: impl FnOnce(usize) -> bool) -> bool {
+    pub fn reserve(
+        &mut self,
+        rows: usize,
+        words: usize,
+        allow: impl FnOnce(usize) -> bool,
+    ) -> bool {
         let slots = ((self.groups + rows) * 3 / 2 + 1).next_power_of_two().max(self.slots.len());
         let needed = self.entries.len() + words;
-        let capacity = if needed > self.entries.capacity() { needed + needed / 4 } else { self.entries.capacity() };
+        let capacity = if needed > self.entries.capacity() {
+            needed + needed / 4
+        } else {
+            self.entries.capacity()
+        };
         let more = 8 * (slots + capacity) - self.bytes();
         if needed >= u32::MAX as usize || more > 0 && !allow(more) {
             return false;
         }
         self.entries.reserve_exact(capacity - self.entries.len());
         if slots > self.slots.len() {
-            for slot in std::mem::replace(&mut self.slots, vec![0; slots]).into_iter().filter(|&slot| slot != 0) {
+            for slot in std::mem::replace(&mut self.slots, vec![0; slots])
+                .into_iter()
+                .filter(|&slot| slot != 0)
+            {
                 let mut at = (slot >> 32) as usize & (slots - 1);
                 while self.slots[at] != 0 {
                     at = (at + 1) & (slots - 1);

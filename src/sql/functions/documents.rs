@@ -17,30 +17,45 @@ use crate::{Error, Result};
 
 const BYTES: Returns = Returns::Type(DataType::BinaryView);
 
-pub(super) static ALL: [&Function; 10] =
-    [&HASH, &TO_JSON, &DOCUMENT, &REQUIRED, &JSON_GET, &JSON_SET, &JSON_MERGE, &JSON_FILL, &JSON_AS, &FIRST_OF];
+pub(super) static ALL: [&Function; 10] = [
+    &HASH,
+    &TO_JSON,
+    &DOCUMENT,
+    &REQUIRED,
+    &JSON_GET,
+    &JSON_SET,
+    &JSON_MERGE,
+    &JSON_FILL,
+    &JSON_AS,
+    &FIRST_OF,
+];
 
-static HASH: Function = Function::new("hash", &["x"], Returns::Type(DataType::Utf8View), |args, text| {
-    let (values, mut canonical) = (json_of(&args[0])?, Vec::new());
-    let hashes = build_bytes(values.len(), |row, out| {
-        canonical.clear();
-        json::canonical(at(&values, row).unwrap_or(b"null"), &mut canonical);
-        write!(out, "{:032x}", xxh3_128(&canonical))?;
-        Ok(true)
-    })?;
-    Ok(cast(&hashes, text)?)
-});
+static HASH: Function =
+    Function::new("hash", &["x"], Returns::Type(DataType::Utf8View), |args, text| {
+        let (values, mut canonical) = (json_of(&args[0])?, Vec::new());
+        let hashes = build_bytes(values.len(), |row, out| {
+            canonical.clear();
+            json::canonical(at(&values, row).unwrap_or(b"null"), &mut canonical);
+            write!(out, "{:032x}", xxh3_128(&canonical))?;
+            Ok(true)
+        })?;
+        Ok(cast(&hashes, text)?)
+    });
 
 pub(crate) static TO_JSON: Function =
-    Function::new("to_json", &["x"], Returns::Type(JSON), |args, _| build_json(json_of(&args[0])?.iter().map(Ok)));
+    Function::new("to_json", &["x"], Returns::Type(JSON), |args, _| {
+        build_json(json_of(&args[0])?.iter().map(Ok))
+    });
 
 /// The planner sees this call, and sets aside the records whose value is no object.
-static DOCUMENT: Function = Function::new("document", &["body"], BYTES, |args, _| Ok(Arc::new(bytes_of(&args[0])?)));
+static DOCUMENT: Function =
+    Function::new("document", &["body"], BYTES, |args, _| Ok(Arc::new(bytes_of(&args[0])?)));
 
 /// The planner replaces this call.
-static REQUIRED: Function = Function::new("required", &["body->field", "…"], Returns::Type(DataType::Boolean), |_, _| {
-    Err(Error::sql("required takes fields of body"))
-});
+static REQUIRED: Function =
+    Function::new("required", &["body->field", "…"], Returns::Type(DataType::Boolean), |_, _| {
+        Err(Error::sql("required takes fields of body"))
+    });
 
 pub(crate) static JSON_GET: Function =
     Function::new("json_get", &["document", "name", "…"], Returns::Type(JSON), |args, _| {
@@ -51,47 +66,63 @@ pub(crate) static JSON_GET: Function =
         }))
     });
 
-static JSON_SET: Function = Function::new("json_set", &["document", "path", "x"], BYTES, |args, _| {
-    let (documents, paths, values) = (bytes_of(&args[0])?, bytes_of(&args[1])?, json_of(&args[2])?);
-    let edited = build_bytes(documents.len(), |row, out| {
-        let Some(document) = at(&documents, row) else { return Ok(false) };
-        match at(&paths, row).zip(at(&values, row)) {
-            Some((path, value)) => {
-                let edited = json::set(document, &String::from_utf8_lossy(path), value, out);
-                edited.ok_or_else(|| not_an_object("json_set", document))?;
+static JSON_SET: Function =
+    Function::new("json_set", &["document", "path", "x"], BYTES, |args, _| {
+        let (documents, paths, values) =
+            (bytes_of(&args[0])?, bytes_of(&args[1])?, json_of(&args[2])?);
+        let edited = build_bytes(documents.len(), |row, out| {
+            let Some(document) = at(&documents, row) else { return Ok(false) };
+            match at(&paths, row).zip(at(&values, row)) {
+                Some((path, value)) => {
+                    let edited = json::set(document, &String::from_utf8_lossy(path), value, out);
+                    edited.ok_or_else(|| not_an_object("json_set", document))?;
+                }
+                None => out.extend_from_slice(document),
             }
-            None => out.extend_from_slice(document),
-        }
-        Ok(true)
+            Ok(true)
+        });
+        Ok(Arc::new(edited?))
     });
-    Ok(Arc::new(edited?))
-});
 
 static JSON_MERGE: Function = Function::new("json_merge", &["documents"], BYTES, |args, _| {
     fold_documents("json_merge", &args[0], |_, documents| json::merge(documents))
 });
 
-static JSON_FILL: Function = Function::new("json_fill", &["documents", "placeholder", "…"], BYTES, |args, _| {
-    let placeholders = args[1..].iter().map(|arg| bytes_of(arg)).collect::<Result<Vec<_>>>()?;
-    fold_documents("json_fill", &args[0], |row, documents| {
-        json::fill(documents, &placeholders.iter().filter_map(|p| at(p, row)).collect::<Vec<_>>())
-    })
-});
+static JSON_FILL: Function =
+    Function::new("json_fill", &["documents", "placeholder", "…"], BYTES, |args, _| {
+        let placeholders = args[1..].iter().map(|arg| bytes_of(arg)).collect::<Result<Vec<_>>>()?;
+        fold_documents("json_fill", &args[0], |row, documents| {
+            json::fill(
+                documents,
+                &placeholders.iter().filter_map(|p| at(p, row)).collect::<Vec<_>>(),
+            )
+        })
+    });
 
 /// Makes one document of each list, leaving out NULLs. A single document stays as it is.
-fn fold_documents(name: &str, lists: &ArrayRef, fold: impl Fn(usize, &[&[u8]]) -> Option<Vec<u8>>) -> Result<ArrayRef> {
+fn fold_documents(
+    name: &str,
+    lists: &ArrayRef,
+    fold: impl Fn(usize, &[&[u8]]) -> Option<Vec<u8>>,
+) -> Result<ArrayRef> {
     let lists = lists.as_list_opt::<i32>();
-    let lists = lists.ok_or_else(|| Error::sql(format!("{name} needs a list, as array_agg(… ORDER BY offset) gives")))?;
+    let lists = lists.ok_or_else(|| {
+        Error::sql(format!("{name} needs a list, as array_agg(… ORDER BY offset) gives"))
+    })?;
     let (items, bounds) = (bytes_of(lists.values())?, lists.value_offsets());
     let folded = build_bytes(lists.len(), |row, out| {
-        let range = (bounds[row] as usize..bounds[row + 1] as usize).filter(|_| lists.is_valid(row));
+        let range =
+            (bounds[row] as usize..bounds[row + 1] as usize).filter(|_| lists.is_valid(row));
         let documents: Vec<_> = range.filter_map(|item| at(&items, item)).collect();
         match documents[..] {
             [] => return Ok(false),
             [only] => out.extend_from_slice(only),
             _ => {
-                let wrong = || documents.iter().copied().find(|document| !json::members(document, |_, _| {}));
-                *out = fold(row, &documents).ok_or_else(|| not_an_object(name, wrong().unwrap_or_default()))?;
+                let wrong = || {
+                    documents.iter().copied().find(|document| !json::members(document, |_, _| {}))
+                };
+                *out = fold(row, &documents)
+                    .ok_or_else(|| not_an_object(name, wrong().unwrap_or_default()))?;
             }
         }
         Ok(true)
@@ -99,21 +130,28 @@ fn fold_documents(name: &str, lists: &ArrayRef, fold: impl Fn(usize, &[&[u8]]) -
     Ok(Arc::new(folded?))
 }
 
-static JSON_AS: Function = Function::new("json_as", &["json", "'type'"], Returns::Spelled, |args, data_type| {
-    let (values, misfits) = decoded(&args[0], data_type, Fit::Complete)?;
-    Ok(nullif(&values, &misfits)?)
-});
+static JSON_AS: Function =
+    Function::new("json_as", &["json", "'type'"], Returns::Spelled, |args, data_type| {
+        let (values, misfits) = decoded(&args[0], data_type, Fit::Complete)?;
+        Ok(nullif(&values, &misfits)?)
+    });
 
-static FIRST_OF: Function = Function::new("first_of", &["x", "…"], Returns::Typed, |args, data_type| {
-    args.iter().try_fold(new_null_array(data_type, args[0].len()), |found, arg| {
-        let same = arg.data_type() == data_type;
-        let typed = if same { arg.clone() } else { decoded(&json_of(arg)?, data_type, Fit::Loose)?.0 };
-        Ok(zip(&is_null(&found)?, &typed, &found)?)
-    })
-});
+static FIRST_OF: Function =
+    Function::new("first_of", &["x", "…"], Returns::Typed, |args, data_type| {
+        args.iter().try_fold(new_null_array(data_type, args[0].len()), |found, arg| {
+            let same = arg.data_type() == data_type;
+            let typed =
+                if same { arg.clone() } else { decoded(&json_of(arg)?, data_type, Fit::Loose)?.0 };
+            Ok(zip(&is_null(&found)?, &typed, &found)?)
+        })
+    });
 
 /// JSON texts as a type, and which of them did not fit it.
-pub(super) fn decoded(texts: &dyn Array, data_type: &DataType, fit: Fit) -> Result<(ArrayRef, BooleanArray)> {
+pub(super) fn decoded(
+    texts: &dyn Array,
+    data_type: &DataType,
+    fit: Fit,
+) -> Result<(ArrayRef, BooleanArray)> {
     let texts = bytes_of(texts)?;
     let mut sink = Sink::new(data_type, fit, texts.len())?;
     let misfits = texts.iter().map(|text| {

@@ -7,7 +7,9 @@ use datafusion::arrow::compute::{is_null, nullif};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result as DfResult;
-use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
+};
 
 use crate::sql::body::Read;
 
@@ -22,7 +24,8 @@ pub(crate) struct BodyField {
 impl BodyField {
     pub fn call(source: &str, read: Read, body: Expr) -> Expr {
         let name = format!("field[{}]", read.describe());
-        Arc::new(ScalarUDF::new_from_impl(Self { source: source.into(), read, name })).call(vec![body])
+        Arc::new(ScalarUDF::new_from_impl(Self { source: source.into(), read, name }))
+            .call(vec![body])
     }
 
     /// The field and the `body` that it is taken from, if that is what the expression does.
@@ -51,9 +54,13 @@ impl ScalarUDFImpl for BodyField {
     }
 
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> DfResult<ColumnarValue> {
-        let missing = || exec_datafusion_err!("this body has lost its field {}", self.read.describe());
+        let missing =
+            || exec_datafusion_err!("this body has lost its field {}", self.read.describe());
         let body = args.args.first().ok_or_else(missing)?.to_array(args.number_rows)?;
-        let field = body.as_struct_opt().and_then(|body| body.column_by_name(&self.read.label())).ok_or_else(missing)?;
+        let field = body
+            .as_struct_opt()
+            .and_then(|body| body.column_by_name(&self.read.label()))
+            .ok_or_else(missing)?;
         Ok(ColumnarValue::Array(match body.null_count() {
             0 => field.clone(),
             _ => nullif(field, &is_null(&body)?)?,

@@ -24,67 +24,86 @@ fn same(args: &[ArrayRef], data_type: &DataType) -> Result<ArrayRef> {
     Ok(cast_with_options(&bytes_of(&args[0])?, data_type, &strict)?)
 }
 
-pub(crate) static TEXT: Function = Function::new("text", &["x"], Returns::Type(DataType::Utf8View), same);
-pub(crate) static BYTES: Function = Function::new("bytes", &["x"], Returns::Type(DataType::BinaryView), same);
+pub(crate) static TEXT: Function =
+    Function::new("text", &["x"], Returns::Type(DataType::Utf8View), same);
+pub(crate) static BYTES: Function =
+    Function::new("bytes", &["x"], Returns::Type(DataType::BinaryView), same);
 
 /// Anything as a record's value: text and bytes as they are, and a struct or a list as JSON.
 pub(crate) static ENCODED: Function =
-    Function::new("encoded", &["x"], Returns::Type(DataType::BinaryView), |args, _| Ok(Arc::new(encoded(&args[0])?)));
+    Function::new("encoded", &["x"], Returns::Type(DataType::BinaryView), |args, _| {
+        Ok(Arc::new(encoded(&args[0])?))
+    });
 
 /// A whole `body` as a query shows it: the value, or a JSON string where that is not JSON.
-pub(crate) static SHOWN: Function = Function::new("shown", &["body"], Returns::Type(JSON), |args, json| {
-    Ok(cast(&cast(&json_of(&args[0])?, &DataType::Utf8View)?, json)?)
-});
+pub(crate) static SHOWN: Function =
+    Function::new("shown", &["body"], Returns::Type(JSON), |args, json| {
+        Ok(cast(&cast(&json_of(&args[0])?, &DataType::Utf8View)?, json)?)
+    });
 
 /// JSON as another type. What does not fit is NULL if `lenient`, and otherwise an error.
 pub(crate) fn from_json(json: Expr, data_type: &DataType, lenient: bool) -> Expr {
-    static FROM_JSON: Function = Function::new("from_json", &["json", "lenient"], Returns::First, |args, data_type| {
-        let (values, misfits) = decoded(&args[0], data_type, Fit::Loose)?;
-        match misfits.values().set_indices().next().filter(|_| !flag(&args[1])) {
-            Some(row) => {
-                let value = excerpt(bytes_of(&args[0])?.value(row));
-                Err(Error::sql(format!("cannot cast {value} to {}; TRY_CAST gives NULL", type_name(data_type))))
+    static FROM_JSON: Function =
+        Function::new("from_json", &["json", "lenient"], Returns::First, |args, data_type| {
+            let (values, misfits) = decoded(&args[0], data_type, Fit::Loose)?;
+            match misfits.values().set_indices().next().filter(|_| !flag(&args[1])) {
+                Some(row) => {
+                    let value = excerpt(bytes_of(&args[0])?.value(row));
+                    Err(Error::sql(format!(
+                        "cannot cast {value} to {}; TRY_CAST gives NULL",
+                        type_name(data_type)
+                    )))
+                }
+                None => Ok(values),
             }
-            None => Ok(values),
-        }
-    });
+        });
     FROM_JSON.returning(data_type).call(vec![json, lit(lenient)])
 }
 
 /// Text as JSON, with the same choice.
 pub(crate) fn parse_json(text: Expr, lenient: bool) -> Expr {
-    static PARSE_JSON: Function = Function::new("parse_json", &["text", "lenient"], Returns::Type(JSON), |args, _| {
-        let lenient = flag(&args[1]);
-        build_json(bytes_of(&args[0])?.iter().map(|text| match text {
-            Some(text) if !json::validate(text) && !lenient => {
-                Err(Error::sql(format!("{} is not JSON; TRY_CAST gives NULL", excerpt(text))))
-            }
-            text => Ok(text.filter(|text| json::validate(text))),
-        }))
-    });
+    static PARSE_JSON: Function =
+        Function::new("parse_json", &["text", "lenient"], Returns::Type(JSON), |args, _| {
+            let lenient = flag(&args[1]);
+            build_json(bytes_of(&args[0])?.iter().map(|text| match text {
+                Some(text) if !json::validate(text) && !lenient => {
+                    Err(Error::sql(format!("{} is not JSON; TRY_CAST gives NULL", excerpt(text))))
+                }
+                text => Ok(text.filter(|text| json::validate(text))),
+            }))
+        });
     PARSE_JSON.call(vec![text, lit(lenient)])
 }
 
 /// Text that sorts as the JSON values do. After a zero byte comes the value itself.
-pub(crate) static JSON_ORDER: Function = Function::new("json_order", &["json"], Returns::Type(DataType::Utf8View), |args, text| {
-    let values = bytes_of(&args[0])?;
-    let keys = build_bytes(values.len(), |row, out| {
-        let Some(value) = at(&values, row) else { return Ok(false) };
-        json::order_key(value, out);
-        out.push(0);
-        out.extend_from_slice(value);
-        Ok(true)
-    })?;
-    Ok(cast(&keys, text)?)
-});
+pub(crate) static JSON_ORDER: Function =
+    Function::new("json_order", &["json"], Returns::Type(DataType::Utf8View), |args, text| {
+        let values = bytes_of(&args[0])?;
+        let keys = build_bytes(values.len(), |row, out| {
+            let Some(value) = at(&values, row) else { return Ok(false) };
+            json::order_key(value, out);
+            out.push(0);
+            out.extend_from_slice(value);
+            Ok(true)
+        })?;
+        Ok(cast(&keys, text)?)
+    });
 
-pub(crate) static JSON_OF_ORDER: Function = Function::new("json_of_order", &["key"], Returns::Type(JSON), |args, _| {
-    build_json(bytes_of(&args[0])?.iter().map(|key| Ok(key.and_then(|key| key.rsplit(|&byte| byte == 0).next()))))
-});
+pub(crate) static JSON_OF_ORDER: Function =
+    Function::new("json_of_order", &["key"], Returns::Type(JSON), |args, _| {
+        build_json(
+            bytes_of(&args[0])?
+                .iter()
+                .map(|key| Ok(key.and_then(|key| key.rsplit(|&byte| byte == 0).next()))),
+        )
+    });
 
 /// -1, 0 or 1. Where an order is asked for, values of different kinds give NULL.
-pub(crate) static JSON_COMPARE: Function =
-    Function::new("json_compare", &["a", "b", "ordered"], Returns::Type(DataType::Int8), |args, _| {
+pub(crate) static JSON_COMPARE: Function = Function::new(
+    "json_compare",
+    &["a", "b", "ordered"],
+    Returns::Type(DataType::Int8),
+    |args, _| {
         let ordered = flag(&args[2]);
         let key = |value: &[u8]| {
             let mut key = Vec::new();
@@ -97,46 +116,76 @@ pub(crate) static JSON_COMPARE: Function =
             (!ordered || a[0] == b[0]).then(|| a.cmp(&b) as i8)
         });
         Ok(Arc::new(signs.collect::<Int8Array>()))
-    });
+    },
+);
 
 /// A decimal as a JSON number, without the zeros that only its scale gave it.
-pub(crate) static JSON_NUMBER: Function = Function::new("json_number", &["decimal"], Returns::Type(JSON), |args, _| {
-    let numbers = bytes_of(&args[0])?;
-    let shortest = |number| Some(str::from_utf8(number).ok()?.trim_end_matches('0').trim_end_matches('.').as_bytes());
-    build_json(numbers.iter().map(|number| Ok(number.and_then(shortest))))
-});
+pub(crate) static JSON_NUMBER: Function =
+    Function::new("json_number", &["decimal"], Returns::Type(JSON), |args, _| {
+        let numbers = bytes_of(&args[0])?;
+        let shortest = |number| {
+            Some(
+                str::from_utf8(number).ok()?.trim_end_matches('0').trim_end_matches('.').as_bytes(),
+            )
+        };
+        build_json(numbers.iter().map(|number| Ok(number.and_then(shortest))))
+    });
 
-const WIDEN: &str = "nothing was changed; widen the field to DECIMAL(38,0) with `lithify topic alter --schema`";
+const WIDEN: &str =
+    "nothing was changed; widen the field to DECIMAL(38,0) with `lithify topic alter --schema`";
 
 fn exactly(result: Result<ArrayRef, ArrowError>) -> Result<ArrayRef> {
     result.map_err(|error| Error::sql(format!("{error}; {WIDEN}")))
 }
 
-pub(crate) static ADD: Function =
-    Function::new("add", &["a", "b"], Returns::First, |args, _| exactly(numeric::add(&args[0], &args[1])));
+pub(crate) static ADD: Function = Function::new("add", &["a", "b"], Returns::First, |args, _| {
+    exactly(numeric::add(&args[0], &args[1]))
+});
 pub(crate) static SUBTRACT: Function =
-    Function::new("subtract", &["a", "b"], Returns::First, |args, _| exactly(numeric::sub(&args[0], &args[1])));
+    Function::new("subtract", &["a", "b"], Returns::First, |args, _| {
+        exactly(numeric::sub(&args[0], &args[1]))
+    });
 pub(crate) static MULTIPLY: Function =
-    Function::new("multiply", &["a", "b"], Returns::First, |args, _| exactly(numeric::mul(&args[0], &args[1])));
+    Function::new("multiply", &["a", "b"], Returns::First, |args, _| {
+        exactly(numeric::mul(&args[0], &args[1]))
+    });
 
 /// A wide sum as `data_type`, or an error that names its group. `groups` alternates names and values.
-pub(crate) fn narrow_sum(sum: Expr, data_type: &DataType, within_64_bits: bool, groups: impl Iterator<Item = Expr>) -> Expr {
-    static NARROW: Function = Function::new("narrow_sum", &["sum", "bounded", "…"], Returns::First, |args, data_type| {
-        let narrow = cast(&args[0], data_type)?;
-        let bounded = narrow.as_primitive_opt::<Decimal128Type>().filter(|_| flag(&args[1]));
-        let overflows = |&row: &usize| {
-            let whole = bounded.map(|sums| sums.value(row) / 10_i128.pow(sums.scale() as u32));
-            args[0].is_valid(row) && (narrow.is_null(row) || whole.is_some_and(|whole| i64::try_from(whole).is_err()))
-        };
-        let Some(row) = (0..narrow.len()).find(overflows) else { return Ok(narrow) };
-        let mut place = String::new();
-        for group in args[2..].chunks_exact(2).filter(|group| group[1].is_valid(row)) {
-            let (name, value) = (bytes_of(&group[0].slice(row, 1))?, json_of(&group[1].slice(row, 1))?);
-            let name = name.value(0).rsplit(|&byte| byte == b'.').next().unwrap_or_default();
-            place += &format!("{} {} {}", if place.is_empty() { " for" } else { "," }, excerpt(name), excerpt(value.value(0)));
-        }
-        let limit = if bounded.is_some() { "64 bits".into() } else { type_name(data_type) };
-        Err(Error::sql(format!("SUM overflows {limit}{place}; {WIDEN}")))
-    });
+pub(crate) fn narrow_sum(
+    sum: Expr,
+    data_type: &DataType,
+    within_64_bits: bool,
+    groups: impl Iterator<Item = Expr>,
+) -> Expr {
+    static NARROW: Function = Function::new(
+        "narrow_sum",
+        &["sum", "bounded", "…"],
+        Returns::First,
+        |args, data_type| {
+            let narrow = cast(&args[0], data_type)?;
+            let bounded = narrow.as_primitive_opt::<Decimal128Type>().filter(|_| flag(&args[1]));
+            let overflows = |&row: &usize| {
+                let whole = bounded.map(|sums| sums.value(row) / 10_i128.pow(sums.scale() as u32));
+                args[0].is_valid(row)
+                    && (narrow.is_null(row)
+                        || whole.is_some_and(|whole| i64::try_from(whole).is_err()))
+            };
+            let Some(row) = (0..narrow.len()).find(overflows) else { return Ok(narrow) };
+            let mut place = String::new();
+            for group in args[2..].chunks_exact(2).filter(|group| group[1].is_valid(row)) {
+                let (name, value) =
+                    (bytes_of(&group[0].slice(row, 1))?, json_of(&group[1].slice(row, 1))?);
+                let name = name.value(0).rsplit(|&byte| byte == b'.').next().unwrap_or_default();
+                place += &format!(
+                    "{} {} {}",
+                    if place.is_empty() { " for" } else { "," },
+                    excerpt(name),
+                    excerpt(value.value(0))
+                );
+            }
+            let limit = if bounded.is_some() { "64 bits".into() } else { type_name(data_type) };
+            Err(Error::sql(format!("SUM overflows {limit}{place}; {WIDEN}")))
+        },
+    );
     NARROW.returning(data_type).call([sum, lit(within_64_bits)].into_iter().chain(groups).collect())
 }

@@ -8,14 +8,18 @@ mod records;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, BinaryViewBuilder, LargeStringArray, NullBufferBuilder};
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, BinaryViewArray, BinaryViewBuilder, LargeStringArray,
+    NullBufferBuilder,
+};
 use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::{ScalarValue, plan_err};
 use datafusion::error::Result as DfResult;
 use datafusion::logical_expr::{
-    ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, TypeSignature, Volatility,
+    ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
+    TypeSignature, Volatility,
 };
 
 pub(crate) use self::documents::{JSON_GET, TO_JSON};
@@ -32,7 +36,8 @@ pub(crate) fn all() -> impl Iterator<Item = Arc<ScalarUDF>> {
 
 /// Whether the function is one of these, which all know JSON from text.
 pub(super) fn is_own(function: &ScalarUDF) -> bool {
-    function.inner().downcast_ref::<Function>().is_some() || function.inner().downcast_ref::<BodyField>().is_some()
+    function.inner().downcast_ref::<Function>().is_some()
+        || function.inner().downcast_ref::<BodyField>().is_some()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -96,7 +101,10 @@ impl Hash for Function {
 }
 
 static ANY: LazyLock<Signature> = LazyLock::new(|| {
-    Signature::one_of(vec![TypeSignature::Nullary, TypeSignature::VariadicAny], Volatility::Immutable)
+    Signature::one_of(
+        vec![TypeSignature::Nullary, TypeSignature::VariadicAny],
+        Volatility::Immutable,
+    )
 });
 
 impl ScalarUDFImpl for Function {
@@ -115,18 +123,26 @@ impl ScalarUDFImpl for Function {
     fn return_field_from_args(&self, args: ReturnFieldArgs<'_>) -> DfResult<FieldRef> {
         let given = args.arg_fields.len();
         let repeats = self.parameters.last() == Some(&"…");
-        if given + usize::from(repeats) < self.parameters.len() || !repeats && given > self.parameters.len() {
-            return plan_err!("wrong number of arguments: call {}({})", self.name, self.parameters.join(", "));
+        if given + usize::from(repeats) < self.parameters.len()
+            || !repeats && given > self.parameters.len()
+        {
+            return plan_err!(
+                "wrong number of arguments: call {}({})",
+                self.name,
+                self.parameters.join(", ")
+            );
         }
         let mut types = args.arg_fields.iter().map(|field| field.data_type().clone());
         let data_type = match &self.returns {
             Returns::Type(data_type) => data_type.clone(),
             Returns::First => types.next().unwrap_or(DataType::Null),
             Returns::Typed => types.find(|t| *t != JSON && !t.is_null()).unwrap_or(JSON),
-            Returns::Spelled => match args.scalar_arguments.last().and_then(|last| (*last)?.try_as_str()?) {
-                Some(text) => parse_type(text)?,
-                None => return plan_err!("{} needs a type in single quotes", self.name),
-            },
+            Returns::Spelled => {
+                match args.scalar_arguments.last().and_then(|last| (*last)?.try_as_str()?) {
+                    Some(text) => parse_type(text)?,
+                    None => return plan_err!("{} needs a type in single quotes", self.name),
+                }
+            }
         };
         Ok(Arc::new(Field::new(self.name, data_type, true)))
     }
@@ -135,7 +151,8 @@ impl ScalarUDFImpl for Function {
         let mut values = args.args;
         values.extend(self.bound.map(|bound| ColumnarValue::Scalar(bound.into())));
         let constant = values.iter().all(|value| matches!(value, ColumnarValue::Scalar(_)));
-        let result = (self.run)(&ColumnarValue::values_to_arrays(&values)?, args.return_field.data_type())?;
+        let result =
+            (self.run)(&ColumnarValue::values_to_arrays(&values)?, args.return_field.data_type())?;
         Ok(match constant {
             true => ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?),
             false => ColumnarValue::Array(result),
@@ -148,7 +165,8 @@ pub(crate) fn bytes_of(array: &dyn Array) -> Result<BinaryViewArray> {
     if let Some(bytes) = body::bytes(array) {
         return Ok(bytes);
     }
-    let text = if array.data_type().is_binary() { None } else { Some(cast(array, &DataType::Utf8View)?) };
+    let text =
+        if array.data_type().is_binary() { None } else { Some(cast(array, &DataType::Utf8View)?) };
     Ok(cast(text.as_deref().unwrap_or(array), &DataType::BinaryView)?.as_binary_view().clone())
 }
 
@@ -171,7 +189,10 @@ pub(crate) fn json_of(array: &dyn Array) -> Result<BinaryViewArray> {
 }
 
 /// A column whose rows `write` appends to an empty buffer. Where it gives false, the row is NULL.
-pub(crate) fn build_bytes(rows: usize, mut write: impl FnMut(usize, &mut Vec<u8>) -> Result<bool>) -> Result<BinaryViewArray> {
+pub(crate) fn build_bytes(
+    rows: usize,
+    mut write: impl FnMut(usize, &mut Vec<u8>) -> Result<bool>,
+) -> Result<BinaryViewArray> {
     let mut builder = BinaryViewBuilder::with_capacity(rows);
     let mut out = Vec::new();
     for row in 0..rows {
@@ -191,7 +212,11 @@ fn build_json<'a>(texts: impl Iterator<Item = Result<Option<&'a [u8]>>>) -> Resu
         json::canonical(text.unwrap_or_default(), &mut out);
         ends.push(out.len() as i64);
     }
-    Ok(Arc::new(LargeStringArray::try_new(OffsetBuffer::new(ends.into()), out.into(), nulls.finish())?))
+    Ok(Arc::new(LargeStringArray::try_new(
+        OffsetBuffer::new(ends.into()),
+        out.into(),
+        nulls.finish(),
+    )?))
 }
 
 fn at(array: &BinaryViewArray, row: usize) -> Option<&[u8]> {

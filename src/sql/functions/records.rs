@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, BinaryBuilder, BinaryViewArray, Int64Array, ListArray, StringBuilder, StructArray,
+    Array, ArrayRef, AsArray, BinaryBuilder, BinaryViewArray, Int64Array, ListArray, StringBuilder,
+    StructArray,
 };
 use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::compute::cast;
@@ -20,7 +21,9 @@ pub(super) static ALL: [&Function; 3] = [&HEADER, &SET_HEADER, &BUCKET];
 pub(crate) fn of_the_clock(name: &str, now: i64) -> Option<Arc<ScalarUDF>> {
     let instant = Returns::Type(DataType::Timestamp(TimeUnit::Millisecond, Some("UTC".into())));
     let function = match name {
-        "now" | "current_timestamp" => Function::new("now", &[], instant, |args, instant| Ok(cast(&args[0], instant)?)),
+        "now" | "current_timestamp" => {
+            Function::new("now", &[], instant, |args, instant| Ok(cast(&args[0], instant)?))
+        }
         "ago" => Function::new("ago", &["milliseconds"], instant, |args, instant| {
             integers(args, instant, |duration, now| Some(now.saturating_sub(duration)))
         }),
@@ -29,25 +32,36 @@ pub(crate) fn of_the_clock(name: &str, now: i64) -> Option<Arc<ScalarUDF>> {
     Some(Function { bound: Some(now), ..function }.udf())
 }
 
-static BUCKET: Function = Function::new("bucket", &["timestamp", "milliseconds"], Returns::First, |args, data_type| {
-    let millis = DataType::Timestamp(TimeUnit::Millisecond, Some("UTC".into()));
-    let args = [cast(&args[0], &millis)?, args[1].clone()];
-    let starts = integers(&args, &millis, |at, width| at.checked_sub(at.checked_rem_euclid(width)?))?;
-    Ok(cast(&starts, data_type)?)
-});
+static BUCKET: Function =
+    Function::new("bucket", &["timestamp", "milliseconds"], Returns::First, |args, data_type| {
+        let millis = DataType::Timestamp(TimeUnit::Millisecond, Some("UTC".into()));
+        let args = [cast(&args[0], &millis)?, args[1].clone()];
+        let starts =
+            integers(&args, &millis, |at, width| at.checked_sub(at.checked_rem_euclid(width)?))?;
+        Ok(cast(&starts, data_type)?)
+    });
 
-fn integers(args: &[ArrayRef], result: &DataType, apply: fn(i64, i64) -> Option<i64>) -> Result<ArrayRef> {
+fn integers(
+    args: &[ArrayRef],
+    result: &DataType,
+    apply: fn(i64, i64) -> Option<i64>,
+) -> Result<ArrayRef> {
     let (a, b) = (cast(&args[0], &DataType::Int64)?, cast(&args[1], &DataType::Int64)?);
     let pairs = a.as_primitive::<Int64Type>().iter().zip(b.as_primitive::<Int64Type>());
     Ok(cast(&pairs.map(|(a, b)| apply(a?, b?)).collect::<Int64Array>(), result)?)
 }
 
-fn headers_of(list: &ListArray, row: usize) -> impl DoubleEndedIterator<Item = (&str, Option<&[u8]>)> {
+fn headers_of(
+    list: &ListArray,
+    row: usize,
+) -> impl DoubleEndedIterator<Item = (&str, Option<&[u8]>)> {
     let entries = list.values().as_struct();
-    let (names, values) = (entries.column(0).as_string::<i32>(), entries.column(1).as_binary::<i32>());
+    let (names, values) =
+        (entries.column(0).as_string::<i32>(), entries.column(1).as_binary::<i32>());
     let range = list.value_offsets()[row] as usize..list.value_offsets()[row + 1] as usize;
     let range = range.filter(move |_| list.is_valid(row));
-    range.map(move |entry| (names.value(entry), values.is_valid(entry).then(|| values.value(entry))))
+    range
+        .map(move |entry| (names.value(entry), values.is_valid(entry).then(|| values.value(entry))))
 }
 
 /// The value of a record's last header of that name.
@@ -61,12 +75,17 @@ fn as_headers(array: &ArrayRef) -> Result<ListArray> {
 }
 
 /// Each row's headers, less those of the name that `edit` gives, and then with its value, if any.
-fn edit_headers<'a>(headers: &ArrayRef, edit: impl Fn(usize) -> Option<(&'a str, Option<&'a [u8]>)>) -> Result<ArrayRef> {
+fn edit_headers<'a>(
+    headers: &ArrayRef,
+    edit: impl Fn(usize) -> Option<(&'a str, Option<&'a [u8]>)>,
+) -> Result<ArrayRef> {
     let headers = as_headers(headers)?;
-    let (mut names, mut values, mut lengths) = (StringBuilder::new(), BinaryBuilder::new(), Vec::new());
+    let (mut names, mut values, mut lengths) =
+        (StringBuilder::new(), BinaryBuilder::new(), Vec::new());
     for row in 0..headers.len() {
         let edit = edit(row);
-        let kept = headers_of(&headers, row).filter(|(name, _)| edit.is_none_or(|(edited, _)| edited != *name));
+        let kept = headers_of(&headers, row)
+            .filter(|(name, _)| edit.is_none_or(|(edited, _)| edited != *name));
         lengths.push(0);
         for (name, value) in kept.chain(edit.filter(|(_, value)| value.is_some())) {
             names.append_value(name);
@@ -74,9 +93,18 @@ fn edit_headers<'a>(headers: &ArrayRef, edit: impl Fn(usize) -> Option<(&'a str,
             lengths[row] += 1;
         }
     }
-    let entries = StructArray::try_new(header_fields(), vec![Arc::new(names.finish()), Arc::new(values.finish())], None)?;
+    let entries = StructArray::try_new(
+        header_fields(),
+        vec![Arc::new(names.finish()), Arc::new(values.finish())],
+        None,
+    )?;
     let item = Arc::new(Field::new_list_field(entries.data_type().clone(), true));
-    Ok(Arc::new(ListArray::try_new(item, OffsetBuffer::from_lengths(lengths), Arc::new(entries), None)?))
+    Ok(Arc::new(ListArray::try_new(
+        item,
+        OffsetBuffer::from_lengths(lengths),
+        Arc::new(entries),
+        None,
+    )?))
 }
 
 /// Headers in the form that segments store, without any of that name. NULL becomes none.
@@ -85,14 +113,20 @@ pub(crate) fn without_header(headers: &ArrayRef, name: Option<&str>) -> Result<A
 }
 
 /// The dialect supplies `headers` where a call gives the name alone.
-static HEADER: Function = Function::new("header", &["headers", "name"], Returns::Type(DataType::BinaryView), |args, _| {
-    let (headers, names) = (as_headers(&args[0])?, bytes_of(&args[1])?);
-    let value = |row| last_header(&headers, row, str::from_utf8(at(&names, row)?).ok()?);
-    Ok(Arc::new((0..headers.len()).map(value).collect::<BinaryViewArray>()))
-});
+static HEADER: Function = Function::new(
+    "header",
+    &["headers", "name"],
+    Returns::Type(DataType::BinaryView),
+    |args, _| {
+        let (headers, names) = (as_headers(&args[0])?, bytes_of(&args[1])?);
+        let value = |row| last_header(&headers, row, str::from_utf8(at(&names, row)?).ok()?);
+        Ok(Arc::new((0..headers.len()).map(value).collect::<BinaryViewArray>()))
+    },
+);
 
-static SET_HEADER: Function = Function::new("set_header", &["headers", "name", "value"], Returns::First, |args, list| {
-    let (names, values) = (bytes_of(&args[1])?, bytes_of(&args[2])?);
-    let edit = |row| Some((str::from_utf8(at(&names, row)?).ok()?, Some(at(&values, row)?)));
-    Ok(cast(&edit_headers(&args[0], edit)?, list)?)
-});
+static SET_HEADER: Function =
+    Function::new("set_header", &["headers", "name", "value"], Returns::First, |args, list| {
+        let (names, values) = (bytes_of(&args[1])?, bytes_of(&args[2])?);
+        let edit = |row| Some((str::from_utf8(at(&names, row)?).ok()?, Some(at(&values, row)?)));
+        Ok(cast(&edit_headers(&args[0], edit)?, list)?)
+    });

@@ -12,8 +12,8 @@ use datafusion::arrow::array::{
     Int64Array, LargeStringArray, ListArray, NullBufferBuilder, StructArray,
 };
 use datafusion::arrow::buffer::OffsetBuffer;
-use datafusion::arrow::compute::kernels::cast_utils::{Parser, string_to_datetime};
 use datafusion::arrow::compute::cast;
+use datafusion::arrow::compute::kernels::cast_utils::{Parser, string_to_datetime};
 use datafusion::arrow::datatypes::{DataType, Date32Type, Time64MicrosecondType, TimeUnit};
 
 use super::number::scaled;
@@ -43,13 +43,27 @@ enum Values {
     /// Signed integers, dates, times and timestamps.
     Longs(Vec<i64>),
     /// Decimals and unsigned integers, scaled, with the least value that is too large.
-    Wide { values: Vec<i128>, scale: i8, limit: i128 },
+    Wide {
+        values: Vec<i128>,
+        scale: i8,
+        limit: i128,
+    },
     Floats(Vec<f64>),
     Text(BinaryViewBuilder),
     Bytes(BinaryBuilder),
-    Json { ends: Vec<i64>, text: Vec<u8> },
-    List { lengths: Vec<usize>, items: Box<Sink> },
-    Struct { names: Vec<String>, fields: Vec<Sink>, unknown: BTreeSet<String> },
+    Json {
+        ends: Vec<i64>,
+        text: Vec<u8>,
+    },
+    List {
+        lengths: Vec<usize>,
+        items: Box<Sink>,
+    },
+    Struct {
+        names: Vec<String>,
+        fields: Vec<Sink>,
+        unknown: BTreeSet<String>,
+    },
 }
 
 impl Sink {
@@ -75,7 +89,10 @@ impl Sink {
             },
             DataType::Struct(fields) => Values::Struct {
                 names: fields.iter().map(|field| field.name().clone()).collect(),
-                fields: fields.iter().map(|f| Self::new(f.data_type(), fit, rows)).collect::<Result<_>>()?,
+                fields: fields
+                    .iter()
+                    .map(|f| Self::new(f.data_type(), fit, rows))
+                    .collect::<Result<_>>()?,
                 unknown: BTreeSet::new(),
             },
             other => return Err(Error::sql(format!("JSON cannot be read as {other}"))),
@@ -135,7 +152,9 @@ impl Sink {
                 None if loose => values.append_value(value),
                 None => return None,
             },
-            Values::Bytes(values) => values.append_value(BASE64_STANDARD.decode(unquote(value)?).ok()?),
+            Values::Bytes(values) => {
+                values.append_value(BASE64_STANDARD.decode(unquote(value)?).ok()?)
+            }
             Values::Json { ends, text } => {
                 canonical(value, text);
                 ends.push(text.len() as i64);
@@ -152,12 +171,16 @@ impl Sink {
             }
             Values::Struct { names, fields, unknown } => {
                 let mut found = vec![None; names.len()];
-                members(value, |name, value| match names.iter().position(|n| n.as_bytes() == name) {
-                    Some(index) => found[index] = Some(value),
-                    None => note_unknown(unknown, name, value),
+                members(value, |name, value| {
+                    match names.iter().position(|n| n.as_bytes() == name) {
+                        Some(index) => found[index] = Some(value),
+                        None => note_unknown(unknown, name, value),
+                    }
                 })
                 .then_some(())?;
-                return Some(fields.iter_mut().zip(found).fold(true, |all, (f, v)| f.push(v) & all));
+                return Some(
+                    fields.iter_mut().zip(found).fold(true, |all, (f, v)| f.push(v) & all),
+                );
             }
         }
         Some(true)
@@ -183,7 +206,8 @@ impl Sink {
         match &self.values {
             Values::List { items, .. } => items.unknown(prefix),
             Values::Struct { names, fields, unknown } => {
-                let inner = names.iter().zip(fields).flat_map(|(n, f)| f.unknown(&format!("{prefix}{n}.")));
+                let inner =
+                    names.iter().zip(fields).flat_map(|(n, f)| f.unknown(&format!("{prefix}{n}.")));
                 unknown.iter().map(|name| format!("{prefix}{name}")).chain(inner).collect()
             }
             _ => Vec::new(),
@@ -196,15 +220,21 @@ impl Sink {
             (Values::Booleans(values), _) => Arc::new(BooleanArray::new(values.into(), nulls)),
             (Values::Longs(values), _) => Arc::new(Int64Array::new(values.into(), nulls)),
             (Values::Wide { values, scale, .. }, data_type) => {
-                let digits = if let DataType::Decimal128(digits, _) = data_type { *digits } else { 38 };
-                Arc::new(Decimal128Array::new(values.into(), nulls).with_precision_and_scale(digits, scale)?)
+                let digits =
+                    if let DataType::Decimal128(digits, _) = data_type { *digits } else { 38 };
+                Arc::new(
+                    Decimal128Array::new(values.into(), nulls)
+                        .with_precision_and_scale(digits, scale)?,
+                )
             }
             (Values::Floats(values), _) => Arc::new(Float64Array::new(values.into(), nulls)),
             (Values::Text(mut values), _) => Arc::new(values.finish()),
             (Values::Bytes(mut values), _) => Arc::new(values.finish()),
-            (Values::Json { ends, text }, _) => {
-                Arc::new(LargeStringArray::try_new(OffsetBuffer::new(ends.into()), text.into(), nulls)?)
-            }
+            (Values::Json { ends, text }, _) => Arc::new(LargeStringArray::try_new(
+                OffsetBuffer::new(ends.into()),
+                text.into(),
+                nulls,
+            )?),
             (Values::List { lengths, items }, DataType::List(item)) => {
                 let offsets = OffsetBuffer::from_lengths(lengths);
                 Arc::new(ListArray::try_new(item.clone(), offsets, items.finish()?, nulls)?)
@@ -244,7 +274,11 @@ fn temporal(value: &[u8], data_type: &DataType) -> Option<i64> {
         }
         (DataType::Timestamp(unit, _), Some(text)) => {
             let at = string_to_datetime(&Utc, text).ok()?;
-            (i128::from(at.timestamp()) * 1_000_000_000 + i128::from(at.timestamp_subsec_nanos()), unit)
+            (
+                i128::from(at.timestamp()) * 1_000_000_000
+                    + i128::from(at.timestamp_subsec_nanos()),
+                unit,
+            )
         }
         (DataType::Timestamp(unit, _), None) => (scaled(value, 6)?, unit),
         _ => return None,

@@ -111,7 +111,9 @@ pub(crate) fn get<'a>(value: &'a [u8], name: &str) -> Option<&'a [u8]> {
     let valid = match name.parse::<usize>() {
         Ok(wanted) if trim(value).starts_with(b"[") => {
             let mut index = 0..;
-            elements(value, |element| found = found.or((index.next() == Some(wanted)).then_some(element)))
+            elements(value, |element| {
+                found = found.or((index.next() == Some(wanted)).then_some(element))
+            })
         }
         _ => members(value, |member, value| {
             if member == name.as_bytes() {
@@ -126,7 +128,8 @@ pub(crate) fn get<'a>(value: &'a [u8], name: &str) -> Option<&'a [u8]> {
 pub(crate) fn set(object: &[u8], path: &str, value: &[u8], out: &mut Vec<u8>) -> Option<()> {
     let object = trim(object);
     (path.bytes().filter(|&byte| byte == b'.').count() < super::scan::MAX_DEPTH).then_some(())?;
-    let (first, rest) = path.split_once('.').map_or((path, None), |(first, rest)| (first, Some(rest)));
+    let (first, rest) =
+        path.split_once('.').map_or((path, None), |(first, rest)| (first, Some(rest)));
     let (mut whole, mut parent, mut empty) = (None, None, true);
     members(object, |name, member| {
         empty = false;
@@ -151,7 +154,9 @@ pub(crate) fn set(object: &[u8], path: &str, value: &[u8], out: &mut Vec<u8>) ->
         }
     };
     match rest.filter(|_| whole.is_none()) {
-        Some(rest) => set(parent.filter(|&parent| parent != b"null").unwrap_or(b"{}"), rest, value, out)?,
+        Some(rest) => {
+            set(parent.filter(|&parent| parent != b"null").unwrap_or(b"{}"), rest, value, out)?
+        }
         None => out.extend_from_slice(value),
     }
     out.extend_from_slice(&object[end..]);

@@ -3,11 +3,9 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use datafusion::arrow::array::{Array, AsArray};
-use datafusion::arrow::datatypes::{
-    DataType, Float32Type, Float64Type, Int32Type, Int64Type,
-};
-use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
+use datafusion::arrow::datatypes::{DataType, Float32Type, Float64Type, Int32Type, Int64Type};
 use datafusion::arrow::downcast_dictionary_array;
+use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 
 use super::edit::close;
 use super::{trim, validate};
@@ -27,11 +25,16 @@ pub(crate) fn write_value(array: &dyn Array, row: usize, out: &mut Vec<u8>) -> R
         out.extend_from_slice(b"null");
         return Ok(());
     }
-    let base64 = |bytes: &[u8], out: &mut Vec<u8>| write_string(&BASE64_STANDARD.encode(bytes), out);
+    let base64 =
+        |bytes: &[u8], out: &mut Vec<u8>| write_string(&BASE64_STANDARD.encode(bytes), out);
     let mut integer = itoa::Buffer::new();
     match array.data_type() {
-        DataType::Int64 => out.extend(integer.format(array.as_primitive::<Int64Type>().value(row)).bytes()),
-        DataType::Int32 => out.extend(integer.format(array.as_primitive::<Int32Type>().value(row)).bytes()),
+        DataType::Int64 => {
+            out.extend(integer.format(array.as_primitive::<Int64Type>().value(row)).bytes())
+        }
+        DataType::Int32 => {
+            out.extend(integer.format(array.as_primitive::<Int32Type>().value(row)).bytes())
+        }
         DataType::Float64 => write_float(array.as_primitive::<Float64Type>().value(row), out),
         DataType::Float32 => write_float(array.as_primitive::<Float32Type>().value(row), out),
         DataType::Utf8View => write_string(array.as_string_view().value(row), out),
@@ -82,7 +85,10 @@ pub(crate) fn write_value(array: &dyn Array, row: usize, out: &mut Vec<u8>) -> R
         // Integers and decimals keep all their digits. Dates and times are ISO 8601.
         data_type => match display(array, row)? {
             text if (data_type.is_numeric() || *data_type == DataType::Boolean)
-                && validate(text.as_bytes()) => out.extend(text.bytes()),
+                && validate(text.as_bytes()) =>
+            {
+                out.extend(text.bytes())
+            }
             text => write_string(&text, out),
         },
     }

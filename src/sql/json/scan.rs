@@ -177,7 +177,8 @@ fn rest_of_string(text: &[u8], start: usize) -> Option<(usize, bool)> {
             }
         }
     }
-    (bits < 0x80 || simdutf8::basic::from_utf8(&text[start..at]).is_ok()).then_some((at + 1, escaped))
+    (bits < 0x80 || simdutf8::basic::from_utf8(&text[start..at]).is_ok())
+        .then_some((at + 1, escaped))
 }
 
 #[inline(always)]

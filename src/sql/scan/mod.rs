@@ -20,13 +20,15 @@ use datafusion::logical_expr::Expr;
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
+};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::Mutex;
 
-pub(crate) use self::source::Source;
 use self::reading::Reading;
+pub(crate) use self::source::Source;
 use super::body::Body;
 use super::view::Batches;
 use crate::Result;
@@ -69,12 +71,17 @@ impl ScanExec {
         // so that it still uses every core.
         let decode_ahead = properties.partitioning.partition_count() == 1 && limit.is_none();
         let source = &reading.source;
-        let ahead = if decode_ahead || limit.is_some() { source.threads } else { source.read_ahead };
+        let ahead =
+            if decode_ahead || limit.is_some() { source.threads } else { source.read_ahead };
         let fetch = move |work: Result<reading::Work>| async move {
             let work = work?;
             let task = SpawnedTask::spawn(async move {
                 let batches = work.fetch().await?;
-                Ok(if decode_ahead { Box::new(batches.collect::<Vec<_>>().into_iter()) } else { batches })
+                Ok(if decode_ahead {
+                    Box::new(batches.collect::<Vec<_>>().into_iter())
+                } else {
+                    batches
+                })
             });
             task.await?
         };
@@ -116,7 +123,10 @@ impl ExecutionPlan for ScanExec {
         Ok(TreeNodeRecursion::Continue)
     }
 
-    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> DfResult<Arc<dyn ExecutionPlan>> {
+    fn with_new_children(
+        self: Arc<Self>,
+        _: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> DfResult<Arc<dyn ExecutionPlan>> {
         Ok(self)
     }
 
@@ -125,7 +135,10 @@ impl ExecutionPlan for ScanExec {
     }
 
     fn partition_statistics(&self, _: Option<usize>) -> DfResult<Arc<Statistics>> {
-        Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(Precision::Inexact(self.records()))))
+        Ok(Arc::new(
+            Statistics::new_unknown(&self.schema())
+                .with_num_rows(Precision::Inexact(self.records())),
+        ))
     }
 
     fn execute(&self, _: usize, _: Arc<TaskContext>) -> DfResult<SendableRecordBatchStream> {
@@ -134,10 +147,11 @@ impl ExecutionPlan for ScanExec {
             Some((run, queue))
         });
         // Yielding lets the read-ahead and lease renewals run beside the work that follows.
-        let batches = runs.map_ok(stream::iter).try_flatten().then(|batch: Result<RecordBatch>| async {
-            tokio::task::yield_now().await;
-            batch.map_err(DataFusionError::from)
-        });
+        let batches =
+            runs.map_ok(stream::iter).try_flatten().then(|batch: Result<RecordBatch>| async {
+                tokio::task::yield_now().await;
+                batch.map_err(DataFusionError::from)
+            });
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches)))
     }
 }

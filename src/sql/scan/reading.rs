@@ -4,7 +4,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int32Array, RecordBatch, RecordBatchOptions};
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, Int32Array, RecordBatch, RecordBatchOptions,
+};
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::{Int64Type, SchemaRef};
@@ -67,9 +69,11 @@ impl Reading {
         let compile = |condition: &Expr| {
             let condition = unnormalize_col(condition.clone());
             let names = condition.column_refs().into_iter();
-            let indices = names.map(|column| table.index_of(&column.name)).collect::<Result<Vec<_>, _>>()?;
+            let indices =
+                names.map(|column| table.index_of(&column.name)).collect::<Result<Vec<_>, _>>()?;
             let schema = Arc::new(table.project(&indices)?);
-            let compiled = state.create_physical_expr(condition.clone(), &DFSchema::try_from(schema.clone())?)?;
+            let compiled = state
+                .create_physical_expr(condition.clone(), &DFSchema::try_from(schema.clone())?)?;
             let columns = indices.into_iter().map(|index| COLUMNS[index]).collect();
             Ok(Arc::new(Filter { condition, columns, schema, compiled }))
         };
@@ -94,7 +98,8 @@ impl Reading {
     /// The parts that may hold a wanted record, each with the index of its view.
     pub fn parts(&self) -> impl Iterator<Item = (usize, &Part)> {
         let views = self.source.views.iter().enumerate();
-        let parts = views.flat_map(|(index, view)| view.live_parts().map(move |part| (index, part)));
+        let parts =
+            views.flat_map(|(index, view)| view.live_parts().map(move |part| (index, part)));
         parts.filter(|(view, part)| self.open_filters(*view, &part.stats).is_some())
     }
 
@@ -104,7 +109,8 @@ impl Reading {
             let reading = self.clone();
             async move {
                 let work = |rows| Work { reading: reading.clone(), view, rows };
-                let settled = reading.open_filters(view, &part.stats).is_some_and(|open| open.is_empty());
+                let settled =
+                    reading.open_filters(view, &part.stats).is_some_and(|open| open.is_empty());
                 if settled && reading.stored(&reading.projection, reading.sets_aside()).is_empty() {
                     return Ok::<_, crate::Error>(vec![work(Rows::Counted(part.records as usize))]);
                 }
@@ -114,7 +120,9 @@ impl Reading {
             }
         };
         let opened = stream::iter(parts).map(open).buffered(OPEN_AHEAD);
-        opened.map_ok(|work: Vec<Work>| stream::iter(work.into_iter().map(Ok::<_, crate::Error>))).try_flatten()
+        opened
+            .map_ok(|work: Vec<Work>| stream::iter(work.into_iter().map(Ok::<_, crate::Error>)))
+            .try_flatten()
     }
 
     fn sets_aside(&self) -> bool {
@@ -128,7 +136,9 @@ impl Reading {
             TableColumn::Partition => vec![],
             TableColumn::Stored(column) => vec![*column],
             TableColumn::CleanedAt => vec![Column::Offset],
-            TableColumn::Body if self.body.avro.is_some() => vec![Column::Offset, Column::Value, Column::Headers],
+            TableColumn::Body if self.body.avro.is_some() => {
+                vec![Column::Offset, Column::Value, Column::Headers]
+            }
             TableColumn::Body => vec![Column::Offset, Column::Value],
         });
         let mut stored: Vec<_> = sources.collect();
@@ -145,10 +155,18 @@ impl fmt::Display for Reading {
         let all: usize = self.source.views.iter().map(|view| view.live_parts().count()).sum();
         write!(f, "segments={}/{all}, columns=[{columns}]", self.parts().count())?;
         if self.body.parses {
-            write!(f, ", fields=[{}]", list(self.body.reads.iter().map(|read| read.describe()).collect()))?;
+            write!(
+                f,
+                ", fields=[{}]",
+                list(self.body.reads.iter().map(|read| read.describe()).collect())
+            )?;
         }
         if !self.filters.is_empty() {
-            write!(f, ", filters=[{}]", list(self.filters.iter().map(|f| f.condition.to_string()).collect()))?;
+            write!(
+                f,
+                ", filters=[{}]",
+                list(self.filters.iter().map(|f| f.condition.to_string()).collect())
+            )?;
         }
         Ok(())
     }
@@ -164,12 +182,18 @@ struct Slice<'a> {
 impl Slice<'_> {
     fn column(&self, column: TableColumn) -> Result<ArrayRef> {
         let view = &self.reading.source.views[self.view];
-        let named = |name: &str| Ok::<_, crate::Error>(self.batch.column(self.batch.schema_ref().index_of(name)?));
+        let named = |name: &str| {
+            Ok::<_, crate::Error>(self.batch.column(self.batch.schema_ref().index_of(name)?))
+        };
         Ok(match column {
-            TableColumn::Partition => Arc::new(Int32Array::from_value(view.partition, self.batch.num_rows())),
+            TableColumn::Partition => {
+                Arc::new(Int32Array::from_value(view.partition, self.batch.num_rows()))
+            }
             TableColumn::Stored(column) => named(column.name())?.clone(),
             TableColumn::Body => named("body")?.clone(),
-            TableColumn::CleanedAt => view.cleaned_at(named("offset")?.as_primitive::<Int64Type>().values()),
+            TableColumn::CleanedAt => {
+                view.cleaned_at(named("offset")?.as_primitive::<Int64Type>().values())
+            }
         })
     }
 
@@ -203,7 +227,8 @@ impl Slice<'_> {
     fn decode(&mut self, run: (i32, i64), selected: &BooleanBuffer, skip: usize) -> Result<()> {
         let Reading { body, source, .. } = self.reading;
         let values = self.column(TableColumn::Stored(Column::Value))?;
-        let values = body.text(values.as_binary_view(), self.batch.column_by_name(Column::Headers.name()));
+        let values =
+            body.text(values.as_binary_view(), self.batch.column_by_name(Column::Headers.name()));
         let Decoded { body: decoded, misfits, unknown } = body.decode(values.clone())?;
         if !unknown.is_empty() {
             let known = &mut source.noticed.lock().unknown;
@@ -211,7 +236,10 @@ impl Slice<'_> {
             known.extend(unknown.into_iter().take(room));
         }
         if let Some(row) = misfits.set_indices().next() {
-            let offset = self.column(TableColumn::Stored(Column::Offset))?.as_primitive::<Int64Type>().value(row);
+            let offset = self
+                .column(TableColumn::Stored(Column::Offset))?
+                .as_primitive::<Int64Type>()
+                .value(row);
             let first = (run.0, offset, body.complaint(values.slice(row, 1))?);
             let rows = scatter(selected, skip, &misfits);
             let mut noticed = source.noticed.lock();
@@ -219,8 +247,13 @@ impl Slice<'_> {
             noticed.first_misfit = noticed.first_misfit.take().into_iter().chain([first]).min();
         }
         let names = self.batch.schema();
-        let columns = names.fields().iter().map(|f| f.name().as_str()).zip(self.batch.columns().iter().cloned());
-        self.batch = RecordBatch::try_from_iter(columns.chain([("body", Arc::new(decoded) as ArrayRef)]))?;
+        let columns = names
+            .fields()
+            .iter()
+            .map(|f| f.name().as_str())
+            .zip(self.batch.columns().iter().cloned());
+        self.batch =
+            RecordBatch::try_from_iter(columns.chain([("body", Arc::new(decoded) as ArrayRef)]))?;
         if source.sets_aside { self.retain(&!&misfits) } else { Ok(()) }
     }
 }
@@ -236,8 +269,11 @@ impl Work {
         let stored = |filter: &Filter| reading.stored(&filter.columns, false);
         let mut selected = run.live.clone();
         // A record that is set aside must be found even if it would not pass.
-        let saves_reading = !reading.sets_aside() && reading.stored(&reading.projection, false).contains(&Column::Value);
-        while saves_reading && filters.first().is_some_and(|filter| !stored(filter).contains(&Column::Value)) {
+        let saves_reading = !reading.sets_aside()
+            && reading.stored(&reading.projection, false).contains(&Column::Value);
+        while saves_reading
+            && filters.first().is_some_and(|filter| !stored(filter).contains(&Column::Value))
+        {
             let filter = filters.remove(0);
             let mut passed = Vec::new();
             for batch in run.fetch(&stored(&filter), &selected, BATCH_ROWS).await? {
@@ -252,7 +288,8 @@ impl Work {
         needed.extend(filters.iter().flat_map(|filter| &filter.columns));
         let decodes = reading.sets_aside() || needed.contains(&TableColumn::Body);
         let columns = reading.stored(&needed, decodes);
-        let batch_rows = if columns.contains(&Column::Value) { VALUE_BATCH_ROWS } else { BATCH_ROWS };
+        let batch_rows =
+            if columns.contains(&Column::Value) { VALUE_BATCH_ROWS } else { BATCH_ROWS };
         let batches = run.fetch(&columns, &selected, batch_rows).await?;
         let id = (reading.source.views[view].partition, run.stats.first_offset);
         let (total, mut done) = (selected.count_set_bits(), 0);
@@ -271,7 +308,9 @@ impl Work {
             filters.iter().try_for_each(|filter| slice.filter(filter).map(drop))?;
             slice.project(&reading.projection, &reading.schema)
         };
-        Ok(Box::new(batches.map(convert).filter(|batch| !matches!(batch, Ok(b) if b.num_rows() == 0))))
+        Ok(Box::new(
+            batches.map(convert).filter(|batch| !matches!(batch, Ok(b) if b.num_rows() == 0)),
+        ))
     }
 }
 
@@ -285,7 +324,11 @@ fn counted(reading: Arc<Reading>, view: usize, count: usize) -> Batches {
     let step = if reading.projection.is_empty() { 128 * BATCH_ROWS } else { BATCH_ROWS };
     Box::new((0..count).step_by(step).map(move |done| {
         let options = RecordBatchOptions::new().with_row_count(Some(step.min(count - done)));
-        let batch = RecordBatch::try_new_with_options(Arc::new(reading.schema.project(&[])?), vec![], &options)?;
+        let batch = RecordBatch::try_new_with_options(
+            Arc::new(reading.schema.project(&[])?),
+            vec![],
+            &options,
+        )?;
         Slice { reading: &reading, view, batch }.project(&reading.projection, &reading.schema)
     }))
 }

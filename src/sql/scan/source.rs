@@ -58,7 +58,13 @@ impl Source {
 
     /// The same table over other records.
     pub fn over(&self, views: Vec<View>) -> Self {
-        Self { topic: self.topic.clone(), views, sight: self.sight.clone(), noticed: Mutex::default(), ..*self }
+        Self {
+            topic: self.topic.clone(),
+            views,
+            sight: self.sight.clone(),
+            noticed: Mutex::default(),
+            ..*self
+        }
     }
 
     pub fn sets_aside(&self) -> bool {

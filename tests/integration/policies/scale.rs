@@ -1,0 +1,137 @@
+//! Passes that are large for their memory limit, on several threads, and what passes read.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use lithify::{CompactOptions, ErrorKind, Policy, Store, Topic};
+use serde_json::{Value, json};
+
+use super::{Record, append, compact, create, select, store};
+
+const SCHEMA: Option<&str> = Some("n BIGINT, x DOUBLE");
+
+/// Keys of every length up to three words, so that none of the ways to store one is left out.
+fn records(count: usize) -> Vec<Record> {
+    let mut random = Rng::with_seed(7);
+    let record = |_| {
+        let key = random.usize(..count / 2);
+        let n = (random.u8(..20) > 0).then(|| random.i64(-1 << 40..1 << 40));
+        (
+            Some(format!("{key:0width$}", width = key % 25)),
+            Some(json!({"n": n, "x": f64::from(random.i8(..)) / 4.0})),
+        )
+    };
+    (0..count).map(record).collect()
+}
+
+async fn topic_of(store: Store, sql: &str, records: &[Record]) -> Topic {
+    let topic = create(
+        &store.with_threads(3),
+        Policy::from_sql("test", sql),
+        SCHEMA,
+        &[("segment.bytes", "200KiB")],
+    )
+    .await;
+    append(&topic, records).await;
+    topic
+}
+
+async fn log(topic: &Topic) -> Vec<(usize, Value)> {
+    let rows = select(topic, "offset AS at, body AS body", "t").await;
+    rows.into_iter()
+        .map(|row| (row["at"].as_u64().unwrap() as usize, row["body"].clone()))
+        .collect()
+}
+
+/// One result for each key, from its offsets and values, in offset order.
+fn by_key(
+    records: &[Record],
+    result: impl Fn(&[(usize, &Value)]) -> (usize, Value),
+) -> Vec<(usize, Value)> {
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (offset, (key, value)) in records.iter().enumerate() {
+        groups.entry(key).or_default().push((offset, value.as_ref().unwrap()));
+    }
+    let results: BTreeMap<_, _> = groups.values().map(|group| result(group)).collect();
+    results.into_iter().collect()
+}
+
+const LEAST_N: &str = "SELECT * FROM messages QUALIFY row_number() OVER (PARTITION BY key ORDER BY body->n NULLS LAST, offset) = 1";
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_keep_spills() {
+    let records = records(40_000);
+    let expected = by_key(&records, |group| {
+        let least = group
+            .iter()
+            .min_by_key(|(offset, value)| (value["n"].as_i64().unwrap_or(i64::MAX), *offset))
+            .unwrap();
+        (least.0, least.1.clone())
+    });
+    for memory in [400 << 10, 1 << 30] {
+        let topic = topic_of(store().with_memory(memory), LEAST_N, &records).await;
+        compact(&topic).await;
+        assert_eq!(log(&topic).await, expected, "{memory} bytes");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_merge_spills() {
+    let sql = "SELECT key, STRUCT(sum(body->n) AS n, min(body->x) AS x) AS body FROM messages GROUP BY key";
+    let records = records(40_000);
+    let expected = by_key(&records, |group| {
+        let n = group.iter().filter_map(|(_, value)| value["n"].as_i64()).reduce(|a, b| a + b);
+        let x = group.iter().filter_map(|(_, value)| value["x"].as_f64()).reduce(f64::min);
+        (group.last().unwrap().0, json!({"n": n, "x": x}))
+    });
+    for memory in [800 << 10, 1 << 30] {
+        let topic = topic_of(store().with_memory(memory), sql, &records).await;
+        compact(&topic).await;
+        assert_eq!(log(&topic).await, expected, "{memory} bytes");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pass_that_cannot_fit_says_so_and_changes_nothing() {
+    let records = records(20_000);
+    let topic = topic_of(store().with_memory(1000), LEAST_N, &records).await;
+    let error = topic.compact(CompactOptions::default()).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Exhausted);
+    assert!(error.to_string().contains("--memory"), "{error}");
+    assert_eq!(log(&topic).await.len(), records.len());
+}
+
+/// Records with distinct keys, whose values hardly compress.
+fn bulky(count: usize, bytes: usize) -> Vec<Record> {
+    let mut random = Rng::with_seed(1);
+    let mut text =
+        || std::iter::repeat_with(|| random.alphanumeric()).take(bytes).collect::<String>();
+    (0..count).map(|key| (Some(key.to_string()), Some(json!({"text": text()})))).collect()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn values_are_read_only_from_segments_that_lose_a_record() {
+    let topic =
+        create(&store(), Policy::load("compact").unwrap(), None, &[("segment.bytes", "150KiB")])
+            .await;
+    let records = bulky(4000, 1000);
+    append(&topic, &records).await;
+    append(&topic, &records[3990..]).await;
+    let report = compact(&topic).await;
+    assert_eq!((report.records_after, report.segments_rewritten), (4000, 1));
+    assert!(report.bytes_read < report.bytes_before / 8, "{report:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn large_values_survive_and_whole_row_groups_are_copied() {
+    let topic = create(&store(), Policy::load("compact").unwrap(), None, &[]).await;
+    let mut records = bulky(20, 1 << 20);
+    records.push(records[18].clone());
+    append(&topic, &records).await;
+    assert_eq!(compact(&topic).await.records_after, 20);
+    let expected = by_key(&records, |group| {
+        group.last().map(|&(offset, value)| (offset, value.clone())).unwrap()
+    });
+    assert!(log(&topic).await == expected);
+    assert!(topic.store().verify(None).await.unwrap().ok);
+}
