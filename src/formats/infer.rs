@@ -47,7 +47,12 @@ impl Shape {
                 json::elements(value, |element| item.observe(element, depth + 1));
             }
             (Some(b'{'), Self::Object(object)) => {
-                object.observe(&token::object(value).unwrap_or_default(), depth + 1, NESTED_FIELDS);
+                let mut next = 0;
+                json::members(value, |name, value| {
+                    if let Some(shape) = object.field(name, &mut next, NESTED_FIELDS) {
+                        shape.observe(value, depth + 1);
+                    }
+                });
                 if object.overflowed {
                     *self = Self::Mixed;
                 }
@@ -144,15 +149,6 @@ impl Object {
         Some(&mut self.fields[index].1)
     }
 
-    fn observe(&mut self, members: &[Member], depth: usize, limit: usize) {
-        let mut next = 0;
-        for member in members {
-            if let Some(shape) = self.field(&member.name, &mut next, limit) {
-                shape.observe(member.value, depth);
-            }
-        }
-    }
-
     fn merge(&mut self, other: Self, limit: usize) {
         self.overflowed |= other.overflowed;
         let mut next = 0;
@@ -185,7 +181,12 @@ impl Inference {
         match members {
             Some(members) => {
                 self.objects += 1;
-                self.root.observe(members, 0, TOP_FIELDS);
+                let mut next = 0;
+                for member in members {
+                    if let Some(shape) = self.root.field(&member.name, &mut next, TOP_FIELDS) {
+                        shape.observe(member.value, 0);
+                    }
+                }
             }
             None => self.others += 1,
         }

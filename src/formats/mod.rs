@@ -14,9 +14,9 @@ mod print;
 mod read;
 mod token;
 
-pub(crate) use export::{ExportOptions, Exported, export};
+pub(crate) use export::{ExportOptions, export};
 pub(crate) use print::write_records;
-pub(crate) use read::{Imported, Input, Progress, ReadOptions, Source};
+pub(crate) use read::{Input, ReadOptions, Source};
 
 /// "1 row", "2 rows".
 fn counted(count: u64, noun: &str) -> String {

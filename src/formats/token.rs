@@ -42,10 +42,13 @@ pub(super) fn fault(text: &[u8]) -> (u64, Error) {
         Err(error) => {
             let message = error.to_string();
             let cause = message.split(" at line ").next().unwrap_or_default();
-            (
-                error.line().max(1) as u64 - 1,
-                format!("not JSON: {cause} at column {}", error.column()),
-            )
+            let below = error.line().saturating_sub(1);
+            let line = text.split(|&byte| byte == b'\n').nth(below).unwrap_or_default();
+            let place = match line.get(error.column().saturating_sub(1)..) {
+                Some(rest) if !error.is_eof() => format!(" at {}", excerpt(rest)),
+                _ => String::new(),
+            };
+            (below as u64, format!("not JSON: {cause}{place}"))
         }
         Ok(_) if !text.starts_with(b"{") => (0, "expected a JSON object".to_owned()),
         Ok(_) if str::from_utf8(text).is_err() => return (0, not_utf8()),

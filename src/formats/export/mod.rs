@@ -48,13 +48,8 @@ pub(crate) struct Exported {
     pub warnings: Vec<String>,
 }
 
-/// Writes `rows` to a file, a directory or a URL, whole or not at all. `progress` gets row counts.
-pub(crate) async fn export(
-    mut rows: Rows,
-    to: &str,
-    options: ExportOptions,
-    mut progress: impl FnMut(u64) + Send,
-) -> Result<Exported> {
+/// Writes `rows` to a file, a directory or a URL, whole or not at all.
+pub(crate) async fn export(mut rows: Rows, to: &str, options: ExportOptions) -> Result<Exported> {
     if options.file_bytes.is_some_and(|bytes| bytes < MIN_FILE_BYTES) {
         return Err(Error::invalid("--file-size must be at least 1KiB"));
     }
@@ -91,7 +86,6 @@ pub(crate) async fn export(
                 gathered.batches.iter().map(columns::compacted).collect::<Result<_>>()?;
             gathered.pinned = 0;
         }
-        progress(count);
     }
     if gathered.rows > 0 {
         groups.push(gathered.batches).await?;

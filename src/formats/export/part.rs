@@ -123,6 +123,10 @@ fn marked(node: &TypePtr, leaves: &mut std::slice::Iter<Content>) -> ParquetResu
     leaf.build().map(Arc::new)
 }
 
+pub(super) fn name(index: usize) -> String {
+    format!("part-{index:05}.parquet")
+}
+
 /// Complete, durable files.
 pub(super) struct Staged {
     pub files: Vec<PathBuf>,
@@ -213,7 +217,7 @@ impl Parts {
     }
 
     fn path(&self, index: usize) -> PathBuf {
-        self.directory.join(format!("part-{index:05}.parquet"))
+        self.directory.join(name(index))
     }
 
     fn open(&mut self) -> Result<&mut SerializedFileWriter<File>> {

@@ -11,6 +11,7 @@ use object_store::path::Path as Key;
 use tempfile::TempDir;
 use tokio::io::AsyncReadExt;
 
+use super::part;
 use crate::store::Objects;
 use crate::{Error, ErrorKind, Result};
 
@@ -57,7 +58,7 @@ impl Target {
         let is_directory =
             is_directory && (!path.is_file() || path.extension().is_some()) || path.is_dir();
         // Through a link, it is the file behind it that is replaced.
-        let path = if path.is_symlink() || path.is_dir() {
+        let path = if path.is_symlink() || path.file_name().is_none() {
             path.canonicalize()?
         } else {
             path.components().collect()
@@ -143,6 +144,11 @@ impl Target {
         let (new, old) = (self.scratch.path().join("new"), self.scratch.path().join("old"));
         match files {
             [file] if !self.is_directory => fs::rename(file, path)?,
+            // One file can take the place of none or one, and the directory is kept.
+            [file] if path.is_dir() && !path.join(part::name(1)).exists() => {
+                fs::rename(file, path.join(part::name(0)))?;
+                File::open(path)?.sync_all()?;
+            }
             _ => {
                 File::open(&new)?.sync_all()?;
                 let replacing = path.exists();

@@ -28,6 +28,7 @@ pub(super) fn is_chatter(line: &[u8]) -> bool {
 /// Whether these lines are a console dump and cannot well be a table or JSON.
 pub(super) fn is_dump<'a>(lines: impl Iterator<Item = &'a [u8]> + Clone) -> bool {
     let mut lines = lines.map(<[u8]>::trim_ascii_end);
+    let has_labels = usual(lines.clone().filter(|l| !is_chatter(l)).map(|l| labelled(l).1)) > 0;
     let Some(first) = lines.next() else { return false };
     // A table starts with names, so a value in the last cell of the first line rules one out.
     let keyed = first.iter().rposition(|&byte| byte == b'\t').is_some_and(|tab| {
@@ -38,7 +39,7 @@ pub(super) fn is_dump<'a>(lines: impl Iterator<Item = &'a [u8]> + Clone) -> bool
     });
     let counted = lines.last().is_some_and(|last| last.starts_with(COUNT));
     let plain_json = first == b"null" || first.starts_with(b"{") && !first.contains(&b'\t');
-    labelled(first).1 > 0 || first.starts_with(NO_HEADERS) || keyed || counted && !plain_json
+    has_labels || first.starts_with(NO_HEADERS) || keyed || counted && !plain_json
 }
 
 /// Reads the labelled parts. Gives also their number and the rest of the line, if there is one.
@@ -64,6 +65,13 @@ fn labelled(line: &[u8]) -> (Record<'_>, usize, Option<&[u8]>) {
     (Record { timestamp, partition, offset, ..Record::default() }, count, rest)
 }
 
+/// The median. Values can hold tabs and a bad line can lack parts, so no one line is trusted.
+fn usual(counts: impl Iterator<Item = usize>) -> usize {
+    let mut counts: Vec<_> = counts.collect();
+    counts.sort_unstable();
+    counts.get(counts.len() / 2).copied().unwrap_or(0)
+}
+
 fn next_part(text: &[u8]) -> (&[u8], Option<&[u8]>) {
     match memchr::memchr(b'\t', text) {
         Some(tab) => (&text[..tab], Some(&text[tab + 1..])),
@@ -78,7 +86,7 @@ fn nullable(part: &[u8]) -> Option<&[u8]> {
 impl Layout {
     pub fn new(sample: &Chunk, columns: &[String]) -> Result<Self> {
         let lines = sample.items().filter(|line| !is_chatter(line)).map(labelled);
-        let labels = lines.clone().next().map_or(0, |(_, count, _)| count);
+        let labels = usual(lines.clone().map(|(_, count, _)| count));
         let named: Vec<_> = columns.iter().map(|name| name.trim()).collect();
         let (headers, key) = match named.as_slice() {
             [] => Self::guess(
@@ -102,11 +110,7 @@ impl Layout {
 
     /// Whether there are headers and a key, from what follows the labels in each line.
     fn guess(rests: &[&[u8]]) -> Result<(bool, bool)> {
-        // Values can hold tabs, and a bad line can lack one: go by what most lines have.
-        let mut tabs: Vec<_> =
-            rests.iter().map(|rest| memchr::memchr_iter(b'\t', rest).count()).collect();
-        tabs.sort_unstable();
-        let tabs = tabs.get(tabs.len() / 2).copied().unwrap_or(0);
+        let tabs = usual(rests.iter().map(|rest| memchr::memchr_iter(b'\t', rest).count()));
         let firsts = rests.iter().map(|rest| next_part(rest).0);
         let is_pairs = |part: &[u8]| part.contains(&b':') && !part.starts_with(b"{");
         let all_pairs = firsts.clone().all(is_pairs);
@@ -141,7 +145,7 @@ impl Layout {
         let (mut record, labels, mut rest) = labelled(line);
         if labels != self.labels {
             return Err(Error::invalid(
-                "the line does not start as the first one does; a value with line breaks needs `kcat -J`",
+                "the line does not start as the others do; a value with line breaks needs `kcat -J`",
             ));
         }
         let short = || {

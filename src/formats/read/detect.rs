@@ -5,7 +5,8 @@ use std::io::{self, Read, Seek, Write};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use super::batch::{Findings, Rules};
+use super::batch::Rules;
+use super::findings::Findings;
 use super::frame::{Expect, Framing, Text};
 use super::json::{self, Dump};
 use super::options::{DateOrder, Format};
@@ -116,7 +117,9 @@ impl Detected {
                 Format::Json
             }
             None if in_lines && !named_table => Format::Json,
-            None if self.source.is_named(&["json", "jsonl", "ndjson"]) && objects > 0 => {
+            None if self.source.is_named(&["json", "jsonl", "ndjson"])
+                && text.lines().any(|line| line.contains(&b'{')) =>
+            {
                 Format::Json
             }
             None if first.contains(&0) => return Err(unknown()),

@@ -198,7 +198,12 @@ fn record(
         (None, None) => None,
         (None, Some(b"-1")) if dump != Dump::Records => None,
         (None, Some(text)) => match integer(text).filter(|_| batch.rules.options.epoch.is_none()) {
-            Some(millis) => Some(millis),
+            Some(millis) => {
+                // As milliseconds these are in January 1970; as seconds, in this century.
+                let may_be_seconds = (1_000_000_000..4_000_000_000).contains(&millis);
+                batch.findings.units_assumed += u64::from(may_be_seconds);
+                Some(millis)
+            }
             None => batch.timestamp(text).map_err(|error| error.at("timestamp"))?,
         },
     };

@@ -11,6 +11,7 @@
 mod batch;
 mod console;
 mod detect;
+mod findings;
 mod frame;
 mod json;
 mod options;
@@ -23,13 +24,15 @@ mod time;
 
 use std::sync::atomic::Ordering;
 
-use self::batch::{Findings, Parsed, Rules};
+use self::batch::{Parsed, Rules};
 use self::detect::{Detected, Kind};
+use self::findings::Findings;
 use self::frame::Framing;
 pub(crate) use self::options::ReadOptions;
 use self::parallel::Ordered;
 pub(crate) use self::source::Source;
 use self::table::{Survey, Table, Types};
+use super::infer::Inference;
 use crate::log::{AppendOptions, Appended, Appender, OffsetMode, Topic};
 use crate::sql::Schema;
 use crate::{Error, Result};
@@ -38,14 +41,6 @@ use crate::{Error, Result};
 pub(crate) struct Input {
     sources: Vec<Detected>,
     rules: Rules,
-}
-
-/// How far an append has come.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Progress {
-    /// Out of [`Input::bytes`].
-    pub bytes: u64,
-    pub records: u64,
 }
 
 pub(crate) struct Imported {
@@ -90,11 +85,12 @@ impl Input {
     }
 
     /// Appends every record or none, and gives a topic that has no schema the inferred one.
+    /// `progress` is told how many of [`Input::bytes`] are done.
     pub async fn append(
         mut self,
         topic: &Topic,
         options: AppendOptions,
-        progress: impl FnMut(Progress) + Send,
+        progress: impl FnMut(u64) + Send,
     ) -> Result<Imported> {
         let config = topic.config();
         let rules = Rules {
@@ -111,7 +107,7 @@ impl Input {
             types: Types::default(),
             findings: Findings::default(),
             warnings: Vec::new(),
-            done: Progress::default(),
+            done: 0,
             progress,
         };
         let mut surveys = Vec::new();
@@ -125,21 +121,27 @@ impl Input {
         findings.check_topics(&rules, true)?;
         warnings.extend(findings.warnings());
         let appended = appender.commit().await?;
-        // The records are in, so from here on a failure must not read as the append's.
-        let adopted = async {
-            let Some(schema) = findings.inference.schema()? else { return Ok(None) };
-            topic.adopt_schema(&schema).await?;
+        let mut schema = None;
+        if rules.infer {
+            // The records are in, so a failure here must not read as the append's.
+            schema = adopt(topic, &findings.inference).await.unwrap_or_else(|error| {
+                let way_out = "run `topic alter --schema infer`";
+                warnings.push(format!("no schema was stored ({error}); {way_out}"));
+                None
+            });
+        }
+        if schema.is_some() {
             warnings.extend(findings.inference.warnings());
-            Ok(Some(schema.to_string()))
-        };
-        let schema = if rules.infer { adopted.await } else { Ok(None) };
-        let schema = schema.unwrap_or_else(|error: Error| {
-            warnings
-                .push(format!("no schema was stored ({error}); run `topic alter --schema infer`"));
-            None
-        });
+        }
         Ok(Imported { appended, schema, warnings })
     }
+}
+
+async fn adopt(topic: &Topic, inference: &Inference) -> Result<Option<String>> {
+    let Some(schema) = inference.schema()? else { return Ok(None) };
+    // Another append may have been first.
+    let stored = topic.adopt_schema(&schema).await?.config().schema.clone();
+    Ok(stored.filter(|stored| *stored == schema.to_string()))
 }
 
 /// An append under way.
@@ -151,11 +153,12 @@ struct Run<P> {
     types: Types,
     findings: Findings,
     warnings: Vec<String>,
-    done: Progress,
+    /// Out of [`Input::bytes`].
+    done: u64,
     progress: P,
 }
 
-impl<P: FnMut(Progress) + Send> Run<P> {
+impl<P: FnMut(u64) + Send> Run<P> {
     /// The first pass over a table. Each of its two passes counts as half of its bytes.
     async fn survey(&mut self, source: &mut Detected) -> Result<Option<Survey>> {
         let Kind::Table(layout) = source.kind.clone() else { return Ok(None) };
@@ -163,10 +166,10 @@ impl<P: FnMut(Progress) + Send> Run<P> {
         let (shared, options) = (layout.clone(), self.rules.options.clone());
         let mut parts =
             Ordered::new(chunks, self.threads, move |chunk| Survey::of(chunk, &shared, &options))?;
-        let (mut survey, start) = (Survey::new(&layout), self.done.bytes);
+        let (mut survey, start) = (Survey::new(&layout), self.done);
         while let Some(part) = parts.next().await? {
             survey.merge(part);
-            self.done.bytes = start + source.read.load(Ordering::Relaxed) / 2;
+            self.done = start + source.read.load(Ordering::Relaxed) / 2;
             (self.progress)(self.done);
         }
         self.types.add(&layout, &survey, &self.rules);
@@ -212,14 +215,13 @@ impl<P: FnMut(Progress) + Send> Run<P> {
             }
             (Kind::Empty | Kind::Table(_), _) => return Ok(()),
         };
-        let (start, size) = (self.done.bytes, source.source.size().unwrap_or(0));
+        let (start, size) = (self.done, source.source.size().unwrap_or(0));
         while let Some(part) = parts.next().await? {
-            self.done.records += part.findings.records;
             findings.merge(part.findings);
             findings.check_topics(&self.rules, false)?;
             self.appender.write(part.records).await?;
             let read = source.read.load(Ordering::Relaxed);
-            self.done.bytes = start
+            self.done = start
                 + match &source.kind {
                     Kind::Table(_) => read / 2,
                     Kind::Parquet(footer) => {
@@ -230,6 +232,10 @@ impl<P: FnMut(Progress) + Send> Run<P> {
             (self.progress)(self.done);
         }
         source.check(&findings, &self.rules)?;
+        if findings.records == 0 {
+            // A header without rows says nothing about types.
+            findings.inference = Inference::default();
+        }
         self.findings.merge(findings);
         Ok(())
     }

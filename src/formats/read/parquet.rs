@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, BinaryViewArray, Int64Array, RecordBatch,
+    Array, ArrayRef, AsArray, BinaryViewArray, Int64Array, RecordBatch, StringViewArray,
 };
 use datafusion::arrow::compute::{CastOptions, cast_with_options};
 use datafusion::arrow::datatypes::{DataType, FieldRef, Fields, Int64Type, Schema, TimeUnit};
@@ -15,6 +15,8 @@ use parquet::basic::{ConvertedType, LogicalType};
 use parquet::schema::types::ColumnDescPtr;
 
 use super::batch::{Batch, Parsed, Record, Rules};
+use super::options::Format;
+use super::select::{Selector, same_name};
 use crate::formats::infer::{Inference, Shape};
 use crate::sql::{JSON, json};
 use crate::{Error, Result};
@@ -29,7 +31,12 @@ const BATCH_ROWS: i64 = 4096;
 pub(super) struct Footer {
     metadata: ArrowReaderMetadata,
     pub is_dump: bool,
+    /// The columns of UUIDs, which people know as text.
+    uuids: Vec<String>,
 }
+
+/// Adds the row with this index.
+type Push<'a> = Box<dyn FnMut(usize, &mut Batch) -> Result<()> + 'a>;
 
 fn damaged(error: impl std::fmt::Display) -> Error {
     Error::invalid(format!("not a readable Parquet file: {error}"))
@@ -45,11 +52,14 @@ impl Footer {
         let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
         let metadata =
             ArrowReaderMetadata::try_new(plain.metadata().clone(), options).map_err(damaged)?;
-        let mut footer = Self { metadata, is_dump: false };
+        let uuids = (plain.parquet_schema().root_schema().get_fields().iter())
+            .filter(|field| field.get_basic_info().logical_type_ref() == Some(&LogicalType::Uuid))
+            .map(|field| field.name().to_owned());
+        let mut footer = Self { metadata, is_dump: false, uuids: uuids.collect() };
         let names = footer.names();
         let has = |name: &str| names.iter().any(|column| column == name);
-        let as_rows = rules.options.format == Some(super::options::Format::Jsonl)
-            || rules.selectors().any(|selector| selector.could_fit(&names));
+        let as_rows = rules.options.format == Some(Format::Jsonl)
+            || rules.key.as_ref().is_some_and(|key| key.could_fit(&names));
         footer.is_dump =
             !as_rows && names.iter().all(|name| RECORD_COLUMNS.contains(&name.as_str()));
         if footer.is_dump && !has("value") {
@@ -73,10 +83,12 @@ impl Footer {
 
     /// The types of the rows' fields.
     pub fn inference(&self) -> Inference {
+        let shape = |field: &FieldRef| match self.uuids.contains(field.name()) {
+            true => Shape::Text,
+            false => Shape::Declared(field.data_type().clone()),
+        };
         let fields = self.metadata.schema().fields().iter();
-        Inference::declared(
-            fields.map(|field| (field.name().clone(), Shape::Declared(field.data_type().clone()))),
-        )
+        Inference::declared(fields.map(|field| (field.name().clone(), shape(field))))
     }
 
     /// The file's batches, each with the number of rows before it.
@@ -98,16 +110,48 @@ impl Footer {
     }
 
     pub fn parse(&self, before: u64, input: &RecordBatch, rules: &Rules) -> Result<Parsed> {
-        let mut batch = Batch::new(rules, input.num_rows());
-        let mut push: Box<dyn FnMut(usize, &mut Batch) -> Result<()>> = match self.is_dump {
-            true => Box::new(records(input)?),
-            false => Box::new(rows(input)),
+        let input = &self.with_uuids_as_text(input)?;
+        // In a row's JSON bytes are base64, so a key of bytes is taken from the column instead.
+        let mut rules = rules.clone();
+        let mut columns = input.schema_ref().fields().iter().zip(input.columns());
+        let keys = columns.find(|(field, _)| {
+            matches!(field.data_type(), DataType::Binary | DataType::FixedSizeBinary(_))
+                && rules.key.take_if(|key| same_name(&key.spelled, field.name())).is_some()
+        });
+        let keys = keys.map(|(_, column)| bytes(column)).transpose()?;
+        // Named by --timestamp, a record's own column need not be in milliseconds.
+        let own_time = |time: &mut Selector| {
+            self.is_dump && time.names("timestamp") && input.column_by_name("timestamp").is_some()
+        };
+        let any_unit = rules.timestamp.take_if(own_time).is_some() || rules.options.epoch.is_some();
+        let mut batch = Batch::new(&rules, input.num_rows());
+        batch.findings.key.fits = keys.is_some();
+        batch.findings.timestamp.fits = rules.timestamp.is_none();
+        let mut push: Push = match self.is_dump {
+            true => Box::new(records(input, any_unit)?),
+            false => Box::new(rows(input, keys)),
         };
         for row in 0..input.num_rows() {
             push(row, &mut batch)
                 .map_err(|error| error.at(format_args!("row {}", before + row as u64 + 1)))?;
         }
         batch.finish()
+    }
+
+    fn with_uuids_as_text(&self, input: &RecordBatch) -> Result<RecordBatch> {
+        let spell = |bytes: &[u8]| {
+            let hex = format!("{:032x}", u128::from_be_bytes(bytes.try_into().ok()?));
+            Some([&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))
+        };
+        let column = |(field, column): (&FieldRef, &ArrayRef)| {
+            let uuids =
+                column.as_fixed_size_binary_opt().filter(|_| self.uuids.contains(field.name()));
+            let text = uuids.map(|uuids| uuids.iter().map(|uuid| spell(uuid?)).collect());
+            let text = text.map(|text: StringViewArray| Arc::new(text) as ArrayRef);
+            (field.name().clone(), text.unwrap_or_else(|| column.clone()))
+        };
+        let columns = input.schema_ref().fields().iter().zip(input.columns());
+        Ok(RecordBatch::try_from_iter(columns.map(column))?)
     }
 }
 
@@ -134,7 +178,10 @@ fn hint<'a>(field: &FieldRef, leaves: &mut impl Iterator<Item = &'a ColumnDescPt
     Arc::new(field.as_ref().clone().with_data_type(data_type))
 }
 
-fn rows(input: &RecordBatch) -> impl FnMut(usize, &mut Batch) -> Result<()> {
+fn rows(
+    input: &RecordBatch,
+    keys: Option<BinaryViewArray>,
+) -> impl FnMut(usize, &mut Batch) -> Result<()> {
     let mut value = Vec::new();
     move |row, batch| {
         value.clear();
@@ -148,11 +195,15 @@ fn rows(input: &RecordBatch) -> impl FnMut(usize, &mut Batch) -> Result<()> {
             json::write_value(column, row, &mut value).map_err(|error| error.at(field.name()))?;
         }
         value.push(b'}');
-        batch.push(Record { value: Some(&value), ..Record::default() })
+        let key = keys.as_ref().and_then(|keys| at(keys, row));
+        batch.push(Record { key, value: Some(&value), ..Record::default() })
     }
 }
 
-fn records(input: &RecordBatch) -> Result<impl FnMut(usize, &mut Batch) -> Result<()>> {
+fn records(
+    input: &RecordBatch,
+    any_unit: bool,
+) -> Result<impl FnMut(usize, &mut Batch) -> Result<()>> {
     let column = |name: &str| {
         input.column_by_name(name).filter(|array| array.data_type() != &DataType::Null)
     };
@@ -182,7 +233,7 @@ fn records(input: &RecordBatch) -> Result<impl FnMut(usize, &mut Batch) -> Resul
         let timestamp =
             match (spelled_times.filter(|times| times.is_valid(row)), number(&timestamps)) {
                 (Some(times), _) => batch.timestamp(times.value(row).as_bytes())?,
-                (None, Some(count)) if counted_times && batch.rules.options.epoch.is_some() => {
+                (None, Some(count)) if counted_times && any_unit => {
                     batch.timestamp(count.to_string().as_bytes())?
                 }
                 (None, millis) => millis,

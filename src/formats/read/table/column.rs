@@ -47,6 +47,7 @@ pub(super) struct Column {
     pub name: String,
     pub data_type: DataType,
     pub convention: Convention,
+    pub is_key: bool,
 }
 
 impl Column {
@@ -101,6 +102,9 @@ impl Column {
     }
 
     fn write_number(&self, text: &str, out: &mut Vec<u8>) -> Result<()> {
+        if self.is_key && number::is_code(text) {
+            return Err(misfit(text, "a plain number (it would share its key with one)"));
+        }
         let mark = self.convention.mark;
         if mark.is_none() && text.contains(',') {
             return Err(Error::invalid(format!(

@@ -78,8 +78,11 @@ pub(in crate::formats::read) fn delimiter(text: &Text, rules: &Rules) -> Result<
         let (width, count) = usual_width(&rows);
         // A character that only a few cells of one column hold is no delimiter.
         let leads = rows.first().is_some_and(|row| row.cells.len() > 1);
-        let score =
-            if width > 1 && (leads || 2 * count >= rows.len()) { (count, width) } else { (0, 0) };
+        let score = if width > 1 && (leads || count > 1 && 2 * count >= rows.len()) {
+            (count, width)
+        } else {
+            (0, 0)
+        };
         (score, delimiter)
     });
     scores.sort_by_key(|(score, _)| *score);
@@ -107,6 +110,8 @@ fn find_header<'a>(sample: &Chunk, rows: &'a [Row<'a>], rules: &Rules) -> Option
     let has_data = |index: usize| rows.get(index).is_some_and(|row| row.filled().any(is_datum));
     let selected = |row: &Row| rules.selectors().any(|s| row.filled().any(|name| s.names(name)));
     let named = rows.iter().take(20).position(|row| selected(row) && row.cells.len() == width);
+    // A wrong guess here drops data, so a row that could be the header is passed over only on
+    // evidence: it is one cell, a comment, followed by a gap, or lies over a fuller row of names.
     let above_table = |index: usize| {
         let (row, next) = (&rows[index], rows.get(index + 1));
         let narrow = row.cells.len() < width || filled(index) < fullest;
@@ -121,7 +126,8 @@ fn find_header<'a>(sample: &Chunk, rows: &'a [Row<'a>], rules: &Rules) -> Option
             || narrow && is_title
             || narrow && over_names && (set_apart || is_groups && has_data(index + 2))
     };
-    let first = (0..rows.len()).find(|&index| !above_table(index)).unwrap_or(0);
+    // Rows are never passed over for the sake of a header that has nothing below it.
+    let first = (0..rows.len().saturating_sub(1)).find(|&index| !above_table(index)).unwrap_or(0);
     // A row that has the key's column is the header, unless it lies below one that looks the part.
     match named {
         Some(index)
@@ -129,6 +135,7 @@ fn find_header<'a>(sample: &Chunk, rows: &'a [Row<'a>], rules: &Rules) -> Option
         {
             rows.get(index)
         }
+        None => rows[..first].iter().find(|row| selected(row)).or(rows.get(first)),
         _ => rows.get(first),
     }
 }

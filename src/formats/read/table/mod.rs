@@ -116,10 +116,17 @@ impl Table {
                 let cells = counted(tally.markers, "cell");
                 warnings.push(format!("column {shown}: took NA, NULL or \\N in {cells} for no value; --null '' keeps them as text"));
             }
+            if data_type.is_numeric() && tally.codes > 0 {
+                let cells = counted(tally.codes, "cell");
+                warnings.push(format!(
+                    "column {shown} is a number in the topic's schema, so {cells} lost a leading 0 or +"
+                ));
+            }
+            let is_key = rules.key.as_ref().is_some_and(|key| key.names(&name));
             let mut label = vec![if columns.is_empty() { b'{' } else { b',' }];
             json::write_string(&name, &mut label);
             label.push(b':');
-            columns.push((label, Column { index, name, data_type, convention }));
+            columns.push((label, Column { index, name, data_type, convention, is_key }));
         }
         if schema.is_some() && !unknown.is_empty() {
             warnings.push(format!(

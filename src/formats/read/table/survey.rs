@@ -31,7 +31,8 @@ pub(super) struct Tally {
     booleans: u64,
     point: Numbers,
     comma: Numbers,
-    codes: u64,
+    /// Numbers like `007`.
+    pub codes: u64,
     commas: bool,
     dates: u64,
     times: bool,
