@@ -135,5 +135,6 @@ fn start_logging(cli: &Cli) {
     } else {
         layer.with_ansi(colour).with_target(false).boxed()
     };
-    tracing_subscriber::registry().with(layer.with_filter(filter)).init();
+    // A filter on the layer would swallow the event after each `log` record that it refuses.
+    tracing_subscriber::registry().with(layer).with(filter).init();
 }

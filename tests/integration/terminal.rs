@@ -102,8 +102,9 @@ fn shell_outlives_an_error_and_a_cancelled_query() {
     terminal.send("", "C-c");
     terminal.prompt_after("cancelled");
 
-    terminal.send("SELECT 1200 + 34;", "Enter");
-    terminal.prompt_after("1234");
+    // This needs the workers, which the cancelled join must have let go of.
+    terminal.send("SELECT sum(a.offset) FROM t a JOIN t b USING (offset);", "Enter");
+    terminal.prompt_after("1999000");
     terminal.send("\\q", "Enter");
     terminal.wait(|screen| screen.ends_with("ended with 0"));
 }
