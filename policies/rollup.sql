@@ -10,10 +10,10 @@ SELECT * FROM messages m
 WHERE NOT EXISTS (SELECT 1 FROM messages t
                   WHERE t.value IS NULL AND t.key = m.key AND t.offset > m.offset);
 
--- A young record, a tombstone, or a record without a key, is a group of its own.
+-- A young record, a tombstone, or a record without a key, is a group of its own, and stays as it is.
 SELECT key,
-       json_set(last_value(document(body) ORDER BY offset),
-                setting('sum.field'), sum(body->setting('sum.field'))) AS body
+       json_set(last_value(document(body) ORDER BY offset), setting('sum.field'),
+                CASE WHEN count(*) > 1 THEN sum(body->setting('sum.field')) END) AS body
 FROM messages
 GROUP BY key, bucket(timestamp, setting('rollup.bucket.ms')),
          CASE WHEN timestamp >= ago(setting('rollup.after.ms')) OR key IS NULL OR value IS NULL

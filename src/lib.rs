@@ -16,13 +16,16 @@ mod store;
 #[doc(hidden)]
 pub mod cli;
 
+pub use compact::{CompactOptions, Report};
 pub use datafusion;
 pub use datafusion::arrow;
 pub use error::{Error, ErrorKind, Result};
-pub use object_store;
-pub use store::{Clock, FixedClock, SystemClock};
-pub use log::{AppendOptions, Appended, AppendedRange, Appender, FetchOptions, Fetched, OffsetMode, Offsets, Position, Reader, Start, Store, Topic};
+pub use log::{
+    AppendOptions, Appended, AppendedRange, Appender, FetchOptions, Fetched, OffsetMode, Offsets,
+    Position, Reader, Start, Store, Topic,
+};
 pub use maintain::{GcOptions, GcReport, MaintainOptions, Maintainer, Round, Verification};
-pub use compact::{CompactOptions, Report};
+pub use object_store;
 pub use policy::{Policy, QueryOptions, TopicOptions};
 pub use sql::Rows;
+pub use store::{Clock, FixedClock, SystemClock};

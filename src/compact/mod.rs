@@ -109,7 +109,13 @@ impl Topic {
                 ))
             }
         };
-        let before = topic.view(&snapshot, now);
+        let mut before = topic.view(&snapshot, now);
+        if options.policy.as_ref().is_some_and(|policy| {
+            topic.config().policy.as_ref().is_none_or(|own| own.text != policy.text())
+        }) {
+            // As setting it would.
+            before.cleaned.clear();
+        }
         let applied = program.apply(before.clone(), Mode::Pass).await?;
         let mut report = Report::of(&before, &applied, options.dry_run).await?;
         if options.dry_run {

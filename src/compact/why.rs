@@ -141,6 +141,16 @@ impl Topic {
                     }
                 }
             }
+            for fate in
+                fates.iter_mut().filter(|fate| fate.fate == "kept" && fate.record.value.is_none())
+            {
+                if let Some((name, ..)) =
+                    applied.view.cursors.iter().find(|cursor| cursor.1 <= fate.record.offset)
+                {
+                    fate.reason +=
+                        &format!("; the tombstone cannot go before cursor {name} has read it");
+                }
+            }
             all.extend(fates);
         }
         Ok(all)

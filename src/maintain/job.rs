@@ -59,8 +59,7 @@ impl Job<'_> {
         };
         drop(task);
 
-        let earlier = lease.fruitless().filter(|earlier| earlier.sequence == sequence);
-        let times = earlier.map_or(1, |earlier| earlier.times.saturating_add(1));
+        let times = lease.fruitless(sequence).map_or(1, |earlier| earlier.times.saturating_add(1));
         let nothing = matches!(ended, Some(Ok(outcome)) if outcome == Outcome::default());
         let fruitless = nothing.then_some(Fruitless { sequence, at: began, times });
         let release = tokio::time::timeout(RELEASE_TIMEOUT, lease.release(self.holder, fruitless));
@@ -84,10 +83,12 @@ impl Job<'_> {
             _ => return Ok(None),
         };
         let now = self.topic.store().now();
-        let tried = lease.fruitless().is_some_and(|Fruitless { sequence, at, times }| {
-            let waited = Duration::from_millis(now.abs_diff(at));
-            sequence == snapshot.sequence() && waited < backoff(self.options.interval, times)
-        });
+        let tried =
+            lease.fruitless(snapshot.sequence()).is_some_and(|Fruitless { at, times, .. }| {
+                let waited = Duration::from_millis(now.abs_diff(at));
+                // An expiry is due only if it has come about since.
+                due.reason != Cause::Expiry && waited < backoff(self.options.interval, times)
+            });
         let taken = !tried && lease.take(self.holder, self.options.lease).await?;
         Ok(taken.then_some((lease, snapshot, due)))
     }

@@ -57,8 +57,9 @@ impl Lease {
         holder.is_some() && self.store.now().abs_diff(*renewed_at) < *duration_ms
     }
 
-    pub fn fruitless(&self) -> Option<Fruitless> {
-        self.record.fruitless
+    /// The last attempt, if it was made on the HEAD with this sequence number and came to nothing.
+    pub fn fruitless(&self, sequence: i64) -> Option<Fruitless> {
+        self.record.fruitless.filter(|fruitless| fruitless.sequence == sequence)
     }
 
     /// Takes or renews the lease, unless it has changed since it was read.

@@ -1,9 +1,10 @@
-//! When a partition is due, from its HEAD alone.
+//! When a partition is due, from the statistics in its HEAD.
 
 use std::fmt;
 
 use serde::Serialize;
 
+use super::lease::Lease;
 use crate::Result;
 use crate::log::{SettingValue, Settings, Snapshot, Topic};
 
@@ -71,7 +72,7 @@ impl Topic {
         if self.settings().paused() || self.config().policy.is_none() {
             return Ok(None);
         }
-        let mut instants = vec![(Cause::Expiry, self.next_due(snapshot).await?)];
+        let mut instants = vec![(Cause::Expiry, self.next_expiry(snapshot).await?)];
         let now = self.store().now();
         if snapshot.dirty_bytes() > 0 && self.cleans()? {
             let dirt = self.dirt(snapshot, now)?;
@@ -80,6 +81,20 @@ impl Topic {
         }
         let dues = instants.into_iter().filter_map(|(reason, at)| Some(Due { at: at?, reason }));
         Ok(dues.min_by_key(|due| (due.at.max(now), due.reason)))
+    }
+
+    /// When a time-based statement may have work. Statistics cannot rule out all that is not so,
+    /// and only the lease knows of a pass that has looked since and found nothing.
+    async fn next_expiry(&self, snapshot: &Snapshot) -> Result<Option<i64>> {
+        let (next, now) = (self.next_due(snapshot, None).await?, self.store().now());
+        if next.is_none_or(|at| at > now) {
+            return Ok(next);
+        }
+        let lease = Lease::read(&self.partition(snapshot.partition())?).await?;
+        match lease.fruitless(snapshot.sequence()) {
+            Some(tried) if tried.at <= now => self.next_due(snapshot, Some(tried.at)).await,
+            _ => Ok(next),
+        }
     }
 
     /// The dirty segments in order, as far as a pass will ever be allowed to see them.

@@ -1,26 +1,32 @@
 //! When a policy will next have work on a partition that nobody appends to.
 //!
-//! The policy is planned once with the clock at zero. A comparison with a constant instant is then
+//! The policy is planned with the clock at zero. A comparison with a constant instant is then
 //! a timer: it flips for a record that long after the record's own instant, which HEAD bounds.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::{Expr, LogicalPlan, Operator, ident};
+use datafusion::logical_expr::{Expr, LogicalPlan, Operator};
 use parking_lot::Mutex;
 
 use super::program::{Kind, MESSAGES, Program, Statement};
 use crate::Result;
 use crate::log::segment::Stats;
-use crate::log::{Snapshot, Store, Topic};
+use crate::log::{SettingValue, Snapshot, Store, Topic};
 use crate::sql::prune::{Facts, NANOS_PER_MILLI};
-use crate::sql::view::View;
-use crate::sql::{Source, Sources, messages_of, table_scans};
+use crate::sql::view::{Part, View};
+use crate::sql::{Source, Sources, expressions, messages_of, table_scans};
 
 /// A segment whose records expire one by one is rewritten at most this often, or at a tenth of
 /// the timer's duration if that is sooner.
 const LONGEST_PAUSE: i64 = 5 * 60 * 1000;
+
+/// How often a statement runs that reads the clock in a way that no timer describes.
+const OPAQUE_PAUSE: i64 = 60 * 60 * 1000;
+
+/// No whole number of any unit.
+const ANOTHER_INSTANT: i64 = 1_234_567_890_123;
 
 const CACHED_POLICIES: usize = 1024;
 
@@ -46,6 +52,10 @@ fn constant_instant(expr: &Expr) -> Option<i64> {
     Some((bounds.range?.0 / NANOS_PER_MILLI) as i64)
 }
 
+fn constants(plan: &LogicalPlan) -> Result<Vec<Expr>> {
+    Ok(expressions(plan)?.into_iter().filter(|expr| expr.as_literal().is_some()).collect())
+}
+
 fn timers(statement: &Statement) -> Result<Vec<Timer>> {
     let mut timers = Vec::new();
     statement.plan.apply_with_subqueries(|node| {
@@ -61,12 +71,16 @@ fn timers(statement: &Statement) -> Result<Vec<Timer>> {
                     )
                 {
                     for (instant, limit) in [(&test.left, &test.right), (&test.right, &test.left)] {
-                        timers.extend(constant_instant(limit).map(|limit| Timer {
-                            instant: (**instant).clone(),
-                            duration: limit.saturating_neg(),
-                            conditions: Vec::new(),
-                            waits_for_cursors: statement.mentions(&["cursors"])
-                                || statement.purges(),
+                        let bounded =
+                            Facts(&View::default(), &Stats::default()).bounds(instant).is_some();
+                        timers.extend(constant_instant(limit).filter(|_| bounded).map(|limit| {
+                            Timer {
+                                instant: (**instant).clone(),
+                                duration: limit.saturating_neg(),
+                                conditions: Vec::new(),
+                                waits_for_cursors: statement.purges()
+                                    || matches!(statement.kind, Kind::Merge(_)),
+                            }
                         }));
                     }
                 }
@@ -92,8 +106,7 @@ impl Timer {
     fn next(&self, view: &View, stats: &Stats, passed: i64, cursor_expiry: i64) -> Option<i64> {
         let facts = Facts(view, stats);
         facts.judge(&self.conditions).true_.then_some(())?;
-        let (earliest, latest) =
-            facts.bounds(&self.instant).or_else(|| facts.bounds(&ident("timestamp")))?.range?;
+        let (earliest, latest) = facts.bounds(&self.instant)?.range?;
         let flips =
             |instant: i128| ((instant / NANOS_PER_MILLI) as i64).saturating_add(self.duration);
         let (first, last) = (flips(earliest), flips(latest));
@@ -115,7 +128,7 @@ impl Timer {
                     .max(released.filter(|_| held_whole).unwrap_or(i64::MIN)),
             );
         }
-        // Markers that outlived their time were held back.
+        // What has outlived its time may have been held back.
         let moved = view.cursors.iter().any(|cursor| cursor.2 >= passed);
         released.or((self.waits_for_cursors && (stats.tombstones > 0 || moved)).then_some(last))
     }
@@ -134,14 +147,19 @@ impl Topic {
         // The cache outlives this store, and these plans read no object.
         let nowhere = Store::new(Arc::new(object_store::memory::InMemory::new())).with_threads(1);
         let program = Program::new(&nowhere, config, self.settings(), 0)?;
+        let later = Program::new(&nowhere, config, self.settings(), ANOTHER_INSTANT)?;
         let mut timetable = Timetable { program, timers: Vec::new(), opaque: false };
-        for statement in
-            timetable.program.statements.iter().filter(|statement| statement.reads_the_clock())
-        {
-            let found = timers(statement)?;
-            timetable.opaque |= found.is_empty()
-                && !statement.mentions(&["ago"])
-                && !table_scans(&statement.plan)?.is_empty();
+        for (statement, later) in timetable.program.statements.iter().zip(&later.statements) {
+            // Timers describe a statement if they are all that moves with the clock, and in step.
+            let (found, moved) = (timers(statement)?, timers(later)?);
+            let (before, after) = (constants(&statement.plan)?, constants(&later.plan)?);
+            let in_step = |(timer, moved): &(Timer, Timer)| {
+                timer.duration.saturating_sub(moved.duration) == ANOTHER_INSTANT
+            };
+            let found: Vec<_> =
+                found.into_iter().zip(moved).filter(in_step).map(|(timer, _)| timer).collect();
+            timetable.opaque |= before.len() != after.len()
+                || before.iter().zip(&after).filter(|(a, b)| a != b).count() != found.len();
             timetable.timers.extend(found);
         }
         let mut cache = CACHE.lock();
@@ -153,24 +171,38 @@ impl Topic {
 
     /// Whether the policy has a keep or a merge.
     pub(crate) fn cleans(&self) -> Result<bool> {
-        Ok(self
-            .timetable()?
-            .program
-            .statements
-            .iter()
-            .any(|s| matches!(s.kind, Kind::Keep | Kind::Merge(_))))
+        Ok(self.timetable()?.program.statements.iter().any(|statement| statement.cleans()))
     }
 
     pub(crate) fn merges(&self) -> Result<bool> {
         Ok(self.timetable()?.program.statements.iter().any(|s| matches!(s.kind, Kind::Merge(_))))
     }
 
+    /// When the records that came after `passed` are due. Only keeps and merges mark what they have
+    /// seen, so for a policy with neither this stands in for the dirty ratio and the greatest lag.
+    fn arrivals_due(&self, view: &View, passed: Option<i64>) -> Option<i64> {
+        let new = || view.parts.iter().filter(|part| Some(part.stats.max_appended_at) > passed);
+        let first = new().map(|part| part.stats.min_appended_at).min()?;
+        let share = new().map(Part::bytes).sum::<u64>() as f64
+            / view.parts.iter().map(Part::bytes).sum::<u64>() as f64;
+        match self.settings().get("min.cleanable.dirty.ratio") {
+            Some(SettingValue::Float(ratio)) if share >= ratio => Some(first),
+            _ => first.checked_add(self.settings().integer("max.compaction.lag.ms")?),
+        }
+    }
+
     /// The earliest instant at which a statement that goes by time or size may have work. It reads
     /// no object, and errs towards too early.
-    pub(crate) async fn next_due(&self, snapshot: &Snapshot) -> Result<Option<i64>> {
+    ///
+    /// `tried` is when a pass last found nothing to do on this very snapshot.
+    pub(crate) async fn next_due(
+        &self,
+        snapshot: &Snapshot,
+        tried: Option<i64>,
+    ) -> Result<Option<i64>> {
         let (timetable, settings, now) = (self.timetable()?, self.settings(), self.store().now());
         let view = View::of(snapshot, self.store().objects(), snapshot.live_cursors(now, settings));
-        let passed = snapshot.last_pass_at().filter(|_| !snapshot.reconfigured());
+        let passed = snapshot.last_pass_at().filter(|_| !snapshot.reconfigured()).max(tried);
         let next = |timer: &Timer| {
             view.parts
                 .iter()
@@ -182,16 +214,28 @@ impl Topic {
                         settings.cursor_expiry(),
                     )
                 })
+                .filter(|&at| Some(at) > tried)
                 .min()
         };
         let mut due: Vec<_> = timetable.timers.iter().filter_map(next).collect();
         if timetable.opaque && !view.parts.is_empty() {
-            due.push(passed.map_or(now, |passed| passed.saturating_add(12 * LONGEST_PAUSE)));
+            due.push(passed.map_or(now, |passed| passed.saturating_add(OPAQUE_PAUSE)));
         }
         for statement in &timetable.program.statements {
             let by_size = statement.is_retention()
                 && !statement.mentions(&["timestamp", "appended_at"])
                 && !statement.reads_the_clock();
+            let clockless = !by_size && !statement.reads_the_clock();
+            if clockless && !self.cleans()? {
+                due.extend(self.arrivals_due(&view, passed));
+            }
+            if clockless && statement.purges() {
+                let changes = view.cursors.iter().map(|cursor| match Some(cursor.2) >= passed {
+                    true => cursor.2,
+                    false => cursor.2.saturating_add(settings.cursor_expiry()).saturating_add(1),
+                });
+                due.extend(changes.filter(|&at| Some(at) > tried).min());
+            }
             if by_size && table_scans(&statement.plan)?.len() == 1 {
                 let source = Source::new(self.store(), MESSAGES, vec![view.clone()]);
                 let sources = Sources::one(MESSAGES, Arc::new(source));

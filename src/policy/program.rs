@@ -94,7 +94,12 @@ impl Program {
         let name = config.policy.as_ref().map_or("", |policy| &policy.name);
         for parsed in parse(config, settings)? {
             let line = parsed.line;
-            program.add(parsed, &body).map_err(|error| {
+            let unset = parsed
+                .settings
+                .iter()
+                .find(|name| *name != PARTITIONS && settings(name).is_none())
+                .cloned();
+            program.add(parsed, &body, unset).map_err(|error| {
                 error.at(format!("policy {name}, the statement on line {line}"))
             })?;
         }
@@ -105,7 +110,8 @@ impl Program {
         self.engine.now()
     }
 
-    fn add(&mut self, parsed: Parsed, body: &Body) -> Result<()> {
+    /// `unset` is a setting that the statement reads as NULL.
+    fn add(&mut self, parsed: Parsed, body: &Body, unset: Option<String>) -> Result<()> {
         let query =
             |query: Box<ast::Query>| Parsed { statement: Sql::Query(query), ..parsed.clone() };
         let plan = |query: &Parsed| {
@@ -121,6 +127,11 @@ impl Program {
             Sql::Query(_) => {
                 let planned = plan(&parsed)?;
                 let (optimized, merge) = select::classify(&self.engine, &planned.0)?;
+                if let (LogicalPlan::EmptyRelation(_), Some(name)) = (&optimized, unset) {
+                    return Err(Error::sql(format!(
+                        "it would remove every record, because {name} is unset or unlimited and so NULL; set it, or add `setting('{name}') IS NULL OR`"
+                    )));
+                }
                 (planned, optimized, merge.map_or(Kind::Keep, Kind::Merge))
             }
             Sql::Delete(delete) => {
@@ -184,6 +195,11 @@ impl Statement {
             Kind::Delete => "delete",
             Kind::Insert => "insert",
         }
+    }
+
+    /// Whether it is a keep or a merge.
+    pub fn cleans(&self) -> bool {
+        matches!(self.kind, Kind::Keep | Kind::Merge(_))
     }
 
     pub(super) fn mentions(&self, words: &[&str]) -> bool {

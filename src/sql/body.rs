@@ -15,7 +15,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Fields};
 
 use super::avro::{Codec, SCHEMA_ID_HEADER};
 use super::functions::last_header;
-use super::json::{self, Fit, Sink};
+use super::json::{self, Fit, Shape, Sink};
 use super::schema::type_name;
 use super::{JSON, Schema};
 use crate::Result;
@@ -40,7 +40,7 @@ pub(crate) fn bytes(array: &dyn Array) -> Option<BinaryViewArray> {
     BinaryViewArray::try_new(views, buffers, NullBuffer::union(nulls.as_ref(), array.nulls())).ok()
 }
 
-/// One field that a statement reads, as one type. An empty path is the whole value.
+/// One field that a statement reads, as one type.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Read {
     pub path: Vec<String>,
@@ -126,27 +126,30 @@ impl Body {
         misfits.append_n(rows, false);
         let mut unknown = BTreeSet::new();
         let mut found = vec![None; reads.len()];
+        let (mut shape, mut misses) = (Shape::default(), 0_usize);
         for (row, value) in values.iter().enumerate().take_while(|_| self.parses) {
-            found.fill(None);
-            let mut fits = value.is_none_or(|value| {
-                json::members(value, |name, member| {
-                    let mut known = !self.survey;
-                    for (wanted, found) in names.iter().zip(&mut found) {
-                        if wanted.is_some_and(|wanted| same(wanted, name)) {
-                            (*found, known) = (Some(member), true);
-                        }
-                    }
-                    if !known {
-                        json::note_unknown(&mut unknown, name, member);
-                    }
-                })
-            });
+            let shaped = value.filter(|value| shape.matches(value));
+            let mut fits = true;
+            if shaped.is_none() {
+                found.fill(None);
+                fits = value.is_none_or(|value| self.find(value, &names, &mut found, &mut unknown));
+                misses += 1;
+                // Where values keep changing their shape, learning soon all but stops.
+                if let Some(object) =
+                    value.filter(|_| fits && misses.is_power_of_two() && !self.survey)
+                {
+                    shape = Shape::learn(object, &found);
+                }
+            }
             let object = value.filter(|_| fits);
-            for ((read, sink), found) in reads.iter().zip(&mut sinks).zip(&found) {
-                fits &= match &read.path[..] {
-                    [] => sink.push(object.map(json::trim)),
-                    [_] => sink.push(object.and(*found)),
-                    [_, rest @ ..] => push_nested(sink, read, object.and(*found), rest),
+            for (index, (read, sink)) in reads.iter().zip(&mut sinks).enumerate() {
+                let member = match shaped {
+                    Some(text) => shape.member(text, index),
+                    None => object.and(found[index]).map(|member| (member, false)),
+                };
+                fits &= match read.path.len() {
+                    1 => sink.push_member(member),
+                    _ => push_nested(sink, read, member.map(|(member, _)| member)),
                 };
             }
             if !fits {
@@ -175,6 +178,27 @@ impl Body {
         Ok(Decoded { body, misfits, unknown })
     }
 
+    /// Looks for the members that have these names, unless the value is no object.
+    fn find<'a>(
+        &self,
+        value: &'a [u8],
+        names: &[Option<&[u8]>],
+        found: &mut [Option<&'a [u8]>],
+        unknown: &mut BTreeSet<String>,
+    ) -> bool {
+        json::members(value, |name, member| {
+            let mut known = !self.survey;
+            for (wanted, found) in names.iter().zip(&mut *found) {
+                if wanted.is_some_and(|wanted| wanted.first() == name.first() && wanted == name) {
+                    (*found, known) = (Some(member), true);
+                }
+            }
+            if !known {
+                json::note_unknown(unknown, name, member);
+            }
+        })
+    }
+
     /// Why a single value does not fit.
     pub fn complaint(&self, value: BinaryViewArray) -> Result<String> {
         if json::members(value.value(0), |_, _| {}) {
@@ -189,18 +213,16 @@ impl Body {
     }
 }
 
-/// Most names differ in their length or their first byte, which is quicker to see than to compare.
-#[inline(always)]
-fn same(a: &[u8], b: &[u8]) -> bool {
-    a.len() == b.len() && a.first() == b.first() && a == b
-}
-
-fn push_nested(sink: &mut Sink, read: &Read, mut value: Option<&[u8]>, path: &[String]) -> bool {
-    let declared = read.fit == Fit::Exact && read.data_type != JSON;
+/// Adds what lies below `value`, the member that the read's path starts with.
+fn push_nested(sink: &mut Sink, read: &Read, mut value: Option<&[u8]>) -> bool {
+    let typed = read.fit == Fit::Exact && read.data_type != JSON;
     let mut fits = true;
-    for name in path {
-        fits &= !declared
-            || value.is_none_or(|value| matches!(value.first(), Some(b'{' | b'[' | b'n')));
+    for name in read.path.iter().skip(1) {
+        let can_have = |parent: &[u8]| match parent.first() {
+            Some(b'[') => name.parse::<usize>().is_ok(),
+            first => matches!(first, Some(b'{' | b'n')),
+        };
+        fits &= !typed || value.is_none_or(can_have);
         value = value.and_then(|value| json::get(value, name));
     }
     sink.push(value) && fits

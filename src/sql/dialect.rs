@@ -155,6 +155,12 @@ impl Rewrite<'_> {
                 self.words.insert("headers".into());
                 (3, vec![first.clone(), Token::LParen, word("headers"), Token::Comma, name.clone()])
             }
+            // DataFusion parses these, and then ignores them.
+            [first, ..]
+                if ["prewhere", "tablesample"].iter().any(|name| is_word(Some(first), name)) =>
+            {
+                return Err(Error::sql(format!("{place}: {first} is not supported; use WHERE")));
+            }
             [token @ Token::Word(name), following @ ..] => {
                 let lower = name.value.to_lowercase();
                 let column = name.quote_style.is_none()

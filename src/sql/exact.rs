@@ -42,6 +42,11 @@ impl AnalyzerRule for ExactArithmetic {
 }
 
 fn checked(expr: Expr, schema: &DFSchema) -> DfResult<Expr> {
+    if let Expr::Negative(number) = &expr
+        && number.get_type(schema).is_ok_and(|data_type| data_type.is_signed_integer())
+    {
+        return Ok(internal::NEGATE.call(vec![(**number).clone()]));
+    }
     let Expr::BinaryExpr(binary) = &expr else { return Ok(expr) };
     let function = match binary.op {
         Operator::Plus => &internal::ADD,

@@ -9,7 +9,7 @@ use datafusion::error::Result as DfResult;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::planner::{
-    ExprPlanner, PlannerResult, RawAggregateExpr, RawBinaryExpr, RawFieldAccessExpr,
+    ExprPlanner, PlannerResult, RawAggregateExpr, RawBinaryExpr, RawFieldAccessExpr, RawWindowExpr,
 };
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, GetFieldAccess, LogicalPlan, Operator, lit};
@@ -153,6 +153,14 @@ fn cast_as_read(expr: &Expr) -> Option<Expr> {
     (readable || read.data_type == JSON).then(|| BodyField::call(&field.source, read, body.clone()))
 }
 
+/// The argument of `sum` or `avg` as a number, if it is a field of type JSON.
+fn as_number(function: &str, arguments: &[Expr]) -> Option<Expr> {
+    let (field, body) = BodyField::of(arguments.first()?)?;
+    let read = Read { data_type: JSON_NUMBER, ..field.read.clone() };
+    (matches!(function, "sum" | "avg") && field.read.data_type == JSON)
+        .then(|| BodyField::call(&field.source, read, body.clone()))
+}
+
 impl ExprPlanner for Fields {
     fn plan_field_access(
         &self,
@@ -201,6 +209,13 @@ impl ExprPlanner for Fields {
         Ok(compared.map_or(PlannerResult::Original(binary), PlannerResult::Planned))
     }
 
+    fn plan_window(&self, mut raw: RawWindowExpr) -> DfResult<PlannerResult<RawWindowExpr>> {
+        if let Some(number) = as_number(raw.func_def.name(), &raw.args) {
+            raw.args = vec![number];
+        }
+        Ok(PlannerResult::Original(raw))
+    }
+
     fn plan_aggregate(&self, raw: RawAggregateExpr) -> DfResult<PlannerResult<RawAggregateExpr>> {
         let call = |args| {
             let RawAggregateExpr { func, distinct, filter, order_by, null_treatment, .. } =
@@ -214,16 +229,9 @@ impl ExprPlanner for Fields {
                 null_treatment,
             ))
         };
-        let untyped = raw
-            .args
-            .first()
-            .and_then(BodyField::of)
-            .filter(|(field, _)| field.read.data_type == JSON);
-        Ok(match (raw.func.name(), untyped) {
-            ("sum" | "avg", Some((field, body))) => {
-                let read = Read { data_type: JSON_NUMBER, ..field.read.clone() };
-                let total = call(vec![BodyField::call(&field.source, read, body.clone())]);
-                PlannerResult::Planned(internal::JSON_NUMBER.call(vec![total]))
+        Ok(match (raw.func.name(), as_number(raw.func.name(), &raw.args)) {
+            (_, Some(number)) => {
+                PlannerResult::Planned(internal::JSON_NUMBER.call(vec![call(vec![number])]))
             }
             // Its result has the Arrow type that means JSON here.
             ("string_agg", _) => {

@@ -122,6 +122,20 @@ pub(crate) fn messages_of(plan: &LogicalPlan) -> Option<(&TableScan, &Body)> {
     }
 }
 
+/// Every expression in the plan and its subqueries, with all its parts, from the top down.
+pub(crate) fn expressions(plan: &LogicalPlan) -> DfResult<Vec<Expr>> {
+    let mut all = Vec::new();
+    plan.apply_with_subqueries(|node| {
+        node.apply_expressions(|expr| {
+            expr.apply(|expr| {
+                all.push(expr.clone());
+                Ok(TreeNodeRecursion::Continue)
+            })
+        })
+    })?;
+    Ok(all)
+}
+
 /// Every scan of `messages` in the plan and its subqueries.
 pub(crate) fn table_scans(plan: &LogicalPlan) -> DfResult<Vec<TableScan>> {
     let mut scans = Vec::new();

@@ -29,7 +29,7 @@ pub(crate) mod view;
 use datafusion::arrow::datatypes::DataType;
 
 pub(crate) use engine::{Engine, Sources};
-pub(crate) use messages::{messages_of, table_scans};
+pub(crate) use messages::{expressions, messages_of, table_scans};
 pub(crate) use metadata::Metadata;
 pub(crate) use planner::{Purpose, Relation};
 pub use rows::Rows;

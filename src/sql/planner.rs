@@ -92,6 +92,10 @@ fn placed(error: DataFusionError) -> Error {
         message += "\nA field outside the schema has type JSON: cast it, as in CAST(body->n AS BIGINT), \
                     or add it with `lithify topic alter --schema`";
     }
+    if message.contains("BinaryView") {
+        message +=
+            "\nKeys, values and headers are bytes: for a function of text, write CAST(key AS TEXT)";
+    }
     let error = Error::new(error.kind(), message);
     span.map_or(error.clone(), |at| {
         error.at(format!("line {}, column {}", at.start.line, at.start.column))

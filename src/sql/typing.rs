@@ -12,8 +12,8 @@ use datafusion::logical_expr::expr::{Between, Case, InList};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
-    Distinct, Expr, ExprSchemable, LogicalPlan, Operator, Projection, SortExpr, Union, binary_expr,
-    cast, lit, not, try_cast,
+    Distinct, Expr, ExprSchemable, LogicalPlan, Operator, Projection, SortExpr, Union,
+    WindowFrameBound, WindowFrameUnits, binary_expr, cast, lit, not, try_cast,
 };
 use datafusion::optimizer::AnalyzerRule;
 
@@ -38,6 +38,10 @@ impl AnalyzerRule for JsonTyping {
                     // The leading terms only bring equal values together.
                     let terms = on.sort_expr.as_deref_mut().unwrap_or_default();
                     by_value(terms.get_mut(on.on_expr.len()..).unwrap_or_default(), &schema);
+                }
+                // Only INTERSECT, EXCEPT and USING have these so early.
+                LogicalPlan::Join(join) => {
+                    join.on.iter_mut().for_each(|(left, right)| unify(vec![left, right], &schema))
                 }
                 LogicalPlan::Union(union) => return Ok(Transformed::yes(unify_branches(union)?)),
                 _ => {}
@@ -72,7 +76,7 @@ fn by_value(terms: &mut [SortExpr], schema: &DFSchema) {
     }
 }
 
-/// A comparison in which JSON takes part. The other side counts as JSON too, so that the number 5
+/// A comparison of lengths of time, or one in which JSON takes part. The other side counts as JSON too, so that the number 5
 /// equals `5` and the string "a" equals `'a'`. Values of different kinds are neither less nor more.
 pub(super) fn compare(
     left: &Expr,
@@ -81,6 +85,15 @@ pub(super) fn compare(
     schema: &DFSchema,
 ) -> Option<Expr> {
     let types = [type_of(left, schema), type_of(right, schema)];
+    // Arrow compares intervals field by field, so that 48 hours would be less than one day.
+    if types.iter().any(|data_type| matches!(data_type, DataType::Interval(_)))
+        && types
+            .iter()
+            .all(|data_type| matches!(data_type, DataType::Interval(_) | DataType::Duration(_)))
+    {
+        let length = |expr: &Expr| internal::NANOSECONDS.call(vec![expr.clone()]);
+        return Some(binary_expr(length(left), operator, length(right)));
+    }
     if !types.contains(&JSON) || types.contains(&DataType::Null) {
         return None;
     }
@@ -140,46 +153,50 @@ fn mixes_values(types: &[DataType]) -> bool {
 }
 
 fn unify_branches(union: &Union) -> DfResult<LogicalPlan> {
-    let columns = |input: &Arc<LogicalPlan>| input.schema().columns().into_iter().enumerate();
-    let mixed = |index: usize| {
-        mixes_values(
-            &union
-                .inputs
-                .iter()
-                .map(|input| input.schema().field(index).data_type().clone())
-                .collect::<Vec<_>>(),
-        )
+    let types = |index: usize| {
+        union
+            .inputs
+            .iter()
+            .map(|input| input.schema().field(index).data_type().clone())
+            .collect::<Vec<_>>()
     };
-    if !(0..union.schema.fields().len()).any(mixed) {
-        return LogicalPlan::Union(union.clone()).recompute_schema();
-    }
-    let inputs = union.inputs.iter().map(|input| {
-        let exprs = columns(input).map(|(index, column)| match mixed(index) {
-            true => internal::ENCODED
-                .call(vec![Expr::Column(column.clone())])
-                .alias_qualified(column.relation, column.name),
-            false => Expr::Column(column),
+    let branch = |input: &Arc<LogicalPlan>| {
+        let exprs = input.schema().iter().enumerate().map(|(index, column)| {
+            let expr = in_common(&Expr::from(column), column.1.data_type(), &types(index));
+            expr.map_or(Expr::from(column), |expr| {
+                expr.alias_qualified(column.0.cloned(), column.1.name())
+            })
         });
-        Ok(Arc::new(LogicalPlan::Projection(Projection::try_new(exprs.collect(), input.clone())?)))
-    });
-    Ok(LogicalPlan::Union(Union::try_new_with_loose_types(inputs.collect::<DfResult<_>>()?)?))
+        let exprs: Vec<_> = exprs.collect();
+        if exprs.iter().all(|expr| expr.try_as_col().is_some()) {
+            return Ok(input.clone());
+        }
+        Ok(Arc::new(LogicalPlan::Projection(Projection::try_new(exprs, input.clone())?)))
+    };
+    let inputs = union.inputs.iter().map(branch).collect::<DfResult<_>>()?;
+    Ok(LogicalPlan::Union(Union::try_new_with_loose_types(inputs)?))
 }
 
-/// Where alternatives mix JSON with another type, the JSON is read as that type.
+/// One of several alternatives of these `types`, in the form that they can share, if it needs
+/// another. Where JSON is mixed with some other type, it is read as that type.
+fn in_common(expr: &Expr, own: &DataType, types: &[DataType]) -> Option<Expr> {
+    if mixes_values(types) {
+        return Some(internal::ENCODED.call(vec![expr.clone()]));
+    }
+    let other = types.iter().find(|&data_type| *data_type != JSON && !data_type.is_null())?;
+    (*own == JSON).then(|| {
+        internal::from_json(
+            expr.clone(),
+            if other.is_binary() { &DataType::BinaryView } else { other },
+            false,
+        )
+    })
+}
+
 fn unify(alternatives: Vec<&mut Expr>, schema: &DFSchema) {
     let types: Vec<_> = alternatives.iter().map(|expr| type_of(expr, schema)).collect();
-    if mixes_values(&types) {
-        alternatives
-            .into_iter()
-            .for_each(|expr| *expr = internal::ENCODED.call(vec![expr.clone()]));
-    } else if let Some(other) =
-        types.iter().find(|&data_type| *data_type != JSON && !data_type.is_null())
-    {
-        for (expr, _) in
-            alternatives.into_iter().zip(&types).filter(|&(_, data_type)| *data_type == JSON)
-        {
-            *expr = internal::from_json(expr.clone(), other, false);
-        }
+    for (expr, own) in alternatives.into_iter().zip(&types) {
+        *expr = in_common(expr, own, &types).unwrap_or_else(|| expr.clone());
     }
 }
 
@@ -195,6 +212,8 @@ fn typed(mut expr: Expr, schema: &DFSchema) -> DfResult<Expr> {
         compare(left, operator, right, schema)
             .unwrap_or_else(|| binary_expr(left.clone(), operator, right.clone()))
     };
+    let is_special =
+        |left: &Expr, right: &Expr| compare(left, Operator::Eq, right, schema).is_some();
     let negate = |negated: bool, expr: Expr| if negated { not(expr) } else { expr };
     let mut replacement = None;
     match &mut expr {
@@ -221,13 +240,17 @@ fn typed(mut expr: Expr, schema: &DFSchema) -> DfResult<Expr> {
                 .for_each(|side| as_text(side, schema)),
         },
         Expr::Like(like) | Expr::SimilarTo(like) => as_text(&mut like.expr, schema),
-        Expr::Between(Between { expr, negated, low, high }) if is_json(expr) => {
+        Expr::Between(Between { expr, negated, low, high })
+            if [&*low, &*high].iter().any(|bound| is_special(expr, bound)) =>
+        {
             replacement = Some(negate(
                 *negated,
                 test(expr, Operator::GtEq, low).and(test(expr, Operator::LtEq, high)),
             ));
         }
-        Expr::InList(InList { expr, list, negated }) if is_json(expr) => {
+        Expr::InList(InList { expr, list, negated })
+            if list.iter().any(|item| is_special(expr, item)) =>
+        {
             let mut tests: Vec<_> =
                 list.iter().map(|item| test(expr, Operator::Eq, item)).collect();
             // A balanced tree, so that a long list is not a deep expression.
@@ -243,7 +266,7 @@ fn typed(mut expr: Expr, schema: &DFSchema) -> DfResult<Expr> {
             let other = within.subquery.subquery.schema().field(0).data_type();
             match (is_json(&within.expr), *other == JSON) {
                 (true, false) => {
-                    *within.expr = internal::from_json((*within.expr).clone(), other, true)
+                    *within.expr = internal::from_json((*within.expr).clone(), other, false)
                 }
                 (false, true) => {
                     *within.expr = functions::TO_JSON.call(vec![(*within.expr).clone()])
@@ -251,8 +274,16 @@ fn typed(mut expr: Expr, schema: &DFSchema) -> DfResult<Expr> {
                 _ => {}
             }
         }
+        Expr::SetComparison(test)
+            if is_json(&test.expr)
+                || *test.subquery.subquery.schema().field(0).data_type() == JSON =>
+        {
+            return plan_err!("ANY and ALL cannot compare JSON: cast both sides");
+        }
         Expr::Case(Case { expr: subject, when_then_expr, else_expr }) => {
-            if let Some(subject) = subject.take_if(|subject| is_json(subject)) {
+            if let Some(subject) = subject
+                .take_if(|subject| when_then_expr.iter().any(|(when, _)| is_special(subject, when)))
+            {
                 when_then_expr
                     .iter_mut()
                     .for_each(|(when, _)| **when = test(&subject, Operator::Eq, when));
@@ -263,6 +294,14 @@ fn typed(mut expr: Expr, schema: &DFSchema) -> DfResult<Expr> {
         Expr::ScalarFunction(call) => match call.func.name() {
             "greatest" | "least" if call.args.iter().all(is_json) => {
                 return plan_err!("{} cannot compare JSON: cast its arguments", call.func.name());
+            }
+            "array_max" | "array_min" | "array_sort"
+                if call
+                    .args
+                    .iter()
+                    .any(|list| type_of(list, schema) == DataType::new_list(JSON, true)) =>
+            {
+                return plan_err!("{} cannot compare JSON: cast the elements", call.func.name());
             }
             "coalesce" | "nvl" | "nullif" | "greatest" | "least" => {
                 unify(call.args.iter_mut().collect(), schema)
@@ -277,7 +316,26 @@ fn typed(mut expr: Expr, schema: &DFSchema) -> DfResult<Expr> {
                 call.params.args.iter_mut().for_each(|argument| as_text(argument, schema));
             }
         }
-        Expr::WindowFunction(call) => by_value(&mut call.params.order_by, schema),
+        Expr::WindowFunction(call) => {
+            let frame = &call.params.window_frame;
+            let by_distance = [&frame.start_bound, &frame.end_bound]
+                .iter()
+                .any(|bound| !bound.is_unbounded() && **bound != WindowFrameBound::CurrentRow);
+            if frame.units == WindowFrameUnits::Range
+                && by_distance
+                && call.params.order_by.iter().any(|term| is_json(&term.expr))
+            {
+                return plan_err!("RANGE cannot measure JSON: cast what the window is ordered by");
+            }
+            // DataFusion has no RANGE over bytes. Without a distance, GROUPS means the same.
+            if frame.units == WindowFrameUnits::Range
+                && !by_distance
+                && call.params.order_by.iter().any(|term| type_of(&term.expr, schema).is_binary())
+            {
+                call.params.window_frame.units = WindowFrameUnits::Groups;
+            }
+            by_value(&mut call.params.order_by, schema);
+        }
         _ => {}
     }
     Ok(replacement.unwrap_or(expr))

@@ -1,16 +1,16 @@
 //! Every integration test, in one binary: linking DataFusion once is slow enough.
 
+mod api;
 mod docs;
+#[cfg(feature = "cloud")]
+mod fleet;
 mod formats;
 #[cfg(feature = "kafka")]
 mod kafka;
+mod model;
+mod policies;
+mod processes;
 mod scripts;
 mod session;
 mod support;
 mod terminal;
-#[cfg(feature = "cloud")]
-mod fleet;
-mod api;
-mod model;
-mod processes;
-mod policies;

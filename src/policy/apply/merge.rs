@@ -8,7 +8,7 @@ use datafusion::arrow::array::{
 };
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::{filter_record_batch, interleave_record_batch, is_not_null};
-use datafusion::arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
+use datafusion::arrow::datatypes::{DataType, Field, Float64Type, Int64Type, Schema, SchemaRef};
 use datafusion::arrow::row::{RowConverter, SortField};
 use datafusion::execution::SendableRecordBatchStream;
 use futures::TryStreamExt;
@@ -281,22 +281,31 @@ impl Job {
             return refuse(row, format!("is larger than the limit of {MAX_RECORD_BYTES} bytes"));
         }
         for read in body.reads.iter().filter(|read| read.fit == Fit::Exact) {
+            let decode = |read: Read| {
+                Body { reads: vec![read], parses: true, ..Body::default() }
+                    .decode(records.values.clone())
+            };
             let wider = match read.data_type {
+                DataType::Float64 => {
+                    let floats = decode(read.clone())?.body.column(1).clone();
+                    match floats
+                        .as_primitive::<Float64Type>()
+                        .iter()
+                        .position(|float| float.is_some_and(f64::is_infinite))
+                    {
+                        Some(row) => return refuse(row, format!("overflows {}", read.describe())),
+                        None => continue,
+                    }
+                }
                 DataType::Decimal128(..38, scale) => DataType::Decimal128(38, scale),
                 ref narrow if narrow.is_integer() && narrow.primitive_width() < Some(8) => {
                     DataType::Decimal128(38, 0)
                 }
                 _ => continue,
             };
-            let misfits = |read: Read| {
-                Ok::<_, Error>(
-                    Body { reads: vec![read], parses: true, ..Body::default() }
-                        .decode(records.values.clone())?
-                        .misfits,
-                )
-            };
-            let outgrown =
-                &misfits(read.clone())? & &!&misfits(Read { data_type: wider, ..read.clone() })?;
+
+            let outgrown = &decode(read.clone())?.misfits
+                & &!&decode(Read { data_type: wider, ..read.clone() })?.misfits;
             if let Some(row) = outgrown.set_indices().next() {
                 return refuse(
                     row,

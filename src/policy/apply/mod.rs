@@ -46,7 +46,7 @@ pub(crate) struct Step {
     pub statement: Arc<Statement>,
     /// The partition after it.
     pub view: View,
-    /// It saw no record from this offset on.
+    /// It left the records from this offset on alone.
     pub end: i64,
     pub changed: u64,
     /// The offset of the first record that it changed.
@@ -74,16 +74,19 @@ struct Job {
     source: Arc<Source>,
     /// It sees only records below this offset.
     end: i64,
+    /// It removes only records below this offset.
+    reach: i64,
     mode: Mode,
     read_ahead: usize,
 }
 
 impl Program {
     pub async fn apply(&self, view: View, mode: Mode) -> Result<Applied> {
-        let cleans =
-            |statement: &Arc<Statement>| matches!(statement.kind, Kind::Keep | Kind::Merge(_));
-        let lag_end =
-            if self.statements.iter().any(cleans) { self.first_young(&view).await? } else { None };
+        let lag_end = if self.statements.iter().any(|statement| statement.cleans()) {
+            self.first_young(&view).await?
+        } else {
+            None
+        };
         let mut applied = Applied {
             view,
             steps: Vec::new(),
@@ -124,13 +127,21 @@ impl Program {
             Kind::Merge(_) => lag_end.into_iter().chain(cursor).fold(view.next_offset, i64::min),
             Kind::Delete | Kind::Insert => i64::MAX,
         };
-        if matches!(statement.kind, Kind::Keep | Kind::Merge(_)) && mode != Mode::Remembering {
+        if statement.cleans() && mode != Mode::Remembering {
             let seen = end.min(view.next_offset);
             applied.cleaned_to = applied.cleaned_to.max(Some(seen));
             if view.cleaned.last().is_none_or(|&(marked, _)| marked < seen) {
                 view.cleaned.push((seen, self.now()));
             }
         }
+        // A record that a keep or merge by key has yet to see may be there to displace others.
+        let by_key = applied
+            .steps
+            .iter()
+            .filter(|step| step.statement.cleans() && step.statement.groups_by_key());
+        let by_value =
+            matches!(statement.kind, Kind::Delete) && statement.mentions(&["value", "body"]);
+        let reach = by_key.map(|step| step.end).min().filter(|_| by_value).unwrap_or(end);
         let mut source =
             Source::new(&self.store, MESSAGES, vec![view.clone()]).setting_aside().below(end);
         if !statement.sees_tombstones() {
@@ -142,13 +153,14 @@ impl Program {
             engine,
             source: Arc::new(source),
             end,
+            reach,
             mode,
             read_ahead,
         });
         let mut step = Step {
             statement: statement.clone(),
             view: view.clone(),
-            end,
+            end: reach,
             changed: 0,
             first_changed: None,
             set_aside: Vec::new(),

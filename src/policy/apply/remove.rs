@@ -92,7 +92,8 @@ impl Job {
             |part: &Part| conditions.as_ref().map(|all| Facts(self.view(), &part.stats).judge(all));
         let mut in_prefix = retention;
         for part in view.parts.iter_mut().filter(|part| part.records > 0) {
-            let all = outcomes(part).is_some_and(|outcomes| outcomes.always());
+            let all = outcomes(part).is_some_and(|outcomes| outcomes.always())
+                && part.stats.last_offset < self.reach;
             in_prefix &= all;
             let has_markers = self.statement.purges() || part.stats.tombstones > 0;
             if in_prefix || all && !has_markers && !self.statement.body.parses && !retention {
@@ -123,7 +124,8 @@ impl Job {
                     Some(misfits) => run.offsets_of(&misfits).await?,
                     None => Vec::new(),
                 };
-                let dropped = doomed.rows(index, &run, &run.live).await?;
+                let dropped =
+                    &doomed.rows(index, &run, &run.live).await? & &run.below(job.reach).await?;
                 Ok(Edit { set_aside, ..job.remove(&run, dropped, markers).await? })
             }
         });

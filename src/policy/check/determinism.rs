@@ -1,10 +1,11 @@
 //! Finds what would make two passes over the same records disagree.
 
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, WindowFrameUnits};
 
 use crate::Result;
 use crate::policy::Program;
+use crate::sql::expressions;
 
 /// Functions whose result depends on the order of their rows.
 const ORDERED: [&str; 10] = [
@@ -22,15 +23,10 @@ const ORDERED: [&str; 10] = [
 
 pub(super) fn objection(program: &Program) -> Result<Option<String>> {
     for statement in &program.statements {
-        let mut found = None;
+        let mut found = expressions(&statement.written)?.iter().find_map(in_expression);
         statement.written.apply_with_subqueries(|node| {
             found = found.take().or_else(|| in_node(node));
-            node.apply_expressions(|expr| {
-                expr.apply(|expr| {
-                    found = found.take().or_else(|| in_expression(expr));
-                    Ok(TreeNodeRecursion::Continue)
-                })
-            })
+            Ok(TreeNodeRecursion::Continue)
         })?;
         if let Some(cause) = found {
             return Ok(Some(format!(

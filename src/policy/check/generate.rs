@@ -1,9 +1,11 @@
 //! Seeded logs that fit a topic's schema. Every domain is tiny, so that keys and fields collide.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType;
+use datafusion::logical_expr::Expr;
 use fastrand::Rng;
 use serde_json::{Map, Value, json};
 
@@ -14,7 +16,9 @@ use crate::log::{Settings, TopicConfig};
 use crate::policy::Program;
 use crate::policy::program;
 use crate::sql::body::Body;
+use crate::sql::functions::bytes_of;
 use crate::sql::view::one_record;
+use crate::sql::{JSON, expressions};
 
 /// The lengths of the logs. A long one tries many keys at the cost of one pass.
 const LENGTHS: [usize; 10] = [2, 3, 5, 8, 12, 20, 30, 40, 60, 60];
@@ -47,6 +51,8 @@ pub(super) struct Generator {
     /// The schema's fields, and those outside it that the policy reads.
     fields: Vec<(Vec<String>, DataType)>,
     examples: Vec<String>,
+    /// Some keys and fields have these, or the policy's conditions would never hold.
+    texts: Vec<String>,
     /// The ages around which the policy may change its mind.
     ages: Vec<i64>,
 }
@@ -62,7 +68,7 @@ impl Generator {
         let reads = program.statements.iter().flat_map(|statement| &statement.body.reads);
         let mut reads: Vec<_> = reads.filter(|read| schema.type_of(&read.path).is_none()).collect();
         // A later entry overwrites an earlier, so the most telling goes last.
-        reads.sort_by_key(|read| (read.path.len(), read.data_type != crate::sql::JSON));
+        reads.sort_by_key(|read| (read.path.len(), read.data_type != JSON));
         fields.extend(reads.into_iter().map(|read| (read.path.clone(), read.data_type.clone())));
         let lines = config.policy.iter().flat_map(|policy| policy.text.lines());
         let examples = lines
@@ -73,10 +79,10 @@ impl Generator {
         let durations =
             read.filter(|name| name.ends_with(".ms")).filter_map(|name| settings.integer(&name));
         let ages = durations
-            .chain([60_000, 86_400_000, 90 * 86_400_000])
+            .chain([60_000, 20 * 86_400_000, 3650 * 86_400_000])
             .map(|age| age.clamp(1000, 1 << 40))
             .collect();
-        Ok(Self { now: program.now(), fields, examples, ages })
+        Ok(Self { now: program.now(), fields, examples, texts: compared_texts(program)?, ages })
     }
 
     pub fn cases(&self) -> Vec<Case> {
@@ -84,17 +90,41 @@ impl Generator {
             let mut random = Rng::with_seed(index as u64);
             // The log starts twice that long ago, and ends about now.
             let age = self.ages[index % self.ages.len()];
+            let (mut at, mut key, mut object) = (i64::MIN, None, json!({}));
             let record = |position: usize| {
-                let at =
-                    self.now.saturating_sub(2 * age * (length - position) as i64 / length as i64);
-                let key = [b'a' + random.u8(..=(length / 8) as u8)];
-                let key = (length < 10 || random.u8(..12) > 0).then_some(&key[..]);
+                // Many records follow closely on the one before and differ from it in one field,
+                // so that they fall into one group whatever the policy groups by.
+                if position > 0 && random.u8(..5) < 2 {
+                    at += 1;
+                    self.vary(&mut object, random.usize(..self.fields.len().max(1)), &mut random);
+                } else {
+                    at = (at + 1).max(
+                        self.now
+                            .saturating_sub(2 * age * (length - position) as i64 / length as i64),
+                    );
+                    let letter = char::from(b'a' + random.u8(..=(length / 8) as u8));
+                    let named =
+                        random.choice(&self.texts).filter(|_| length > 10 && random.u8(..3) == 0);
+                    key = (length < 10 || random.u8(..12) > 0)
+                        .then(|| named.cloned().unwrap_or(letter.into()));
+                    object = self.object(&mut random, length > 10);
+                }
                 let value = match random.u8(..24) {
                     0..3 if length > 3 => None,
                     3 if length > 10 => Some("not JSON".into()),
-                    _ => Some(self.value(&mut random, length > 10)),
+                    _ => Some(
+                        random
+                            .choice(&self.examples)
+                            .cloned()
+                            .unwrap_or_else(|| object.to_string()),
+                    ),
                 };
-                Sample::new(at, key, value.as_deref().map(str::as_bytes)).ok()
+                Sample::new(
+                    at,
+                    key.as_deref().map(str::as_bytes),
+                    value.as_deref().map(str::as_bytes),
+                )
+                .ok()
             };
             Case {
                 log: (0..length).filter_map(record).collect(),
@@ -106,31 +136,65 @@ impl Generator {
 
     /// One ordinary record's value.
     pub fn record(&self) -> String {
-        self.value(&mut Rng::with_seed(0), false)
+        self.examples
+            .first()
+            .cloned()
+            .unwrap_or_else(|| self.object(&mut Rng::with_seed(0), false).to_string())
     }
 
-    fn value(&self, random: &mut Rng, with_gaps: bool) -> String {
-        if let Some(example) = random.choice(&self.examples) {
-            return example.clone();
-        }
+    fn object(&self, random: &mut Rng, with_gaps: bool) -> Value {
         let mut object = json!({});
-        for (path, data_type) in &self.fields {
-            if with_gaps && random.u8(..10) == 0 {
-                continue;
+        for field in 0..self.fields.len().max(1) {
+            if !with_gaps || random.u8(..10) > 0 {
+                self.vary(&mut object, field, random);
             }
-            let slot = path.iter().fold(&mut object, |parent, name| {
-                if !parent.is_object() {
-                    *parent = json!({});
-                }
-                &mut parent[name]
-            });
-            *slot = of_type(data_type, random);
         }
-        if self.fields.is_empty() {
-            object[["a", "b"][random.usize(..2)]] = random.u8(..4).into();
-        }
-        object.to_string()
+        object
     }
+
+    /// Gives a field a new value.
+    fn vary(&self, object: &mut Value, field: usize, random: &mut Rng) {
+        let any = (vec![["a", "b"][random.usize(..2)].to_owned()], DataType::Int64);
+        let (path, data_type) = self.fields.get(field).unwrap_or(&any);
+        let slot = path.iter().fold(object, |parent, name| {
+            if !parent.is_object() {
+                *parent = json!({});
+            }
+            &mut parent[name]
+        });
+        let texts =
+            data_type.is_string() && random.u8(..3) < if *data_type == JSON { 1 } else { 2 };
+        *slot = random
+            .choice(&self.texts)
+            .filter(|_| texts)
+            .map_or_else(|| of_type(data_type, random), |text| text.as_str().into());
+    }
+}
+
+/// The texts that the policy compares something with, without their wildcards.
+fn compared_texts(program: &Program) -> Result<Vec<String>> {
+    let mut texts = BTreeSet::new();
+    for statement in &program.statements {
+        for expr in &expressions(&statement.plan)? {
+            let sides = match expr {
+                Expr::BinaryExpr(test) => vec![&*test.left, &*test.right],
+                Expr::Like(test) => vec![&*test.pattern],
+                Expr::InList(test) => test.list.iter().collect(),
+                _ => Vec::new(),
+            };
+            for constant in sides
+                .into_iter()
+                .filter_map(Expr::as_literal)
+                .filter(|c| c.data_type().is_string() || c.data_type().is_binary())
+            {
+                let bytes = bytes_of(&constant.to_array()?)?;
+                texts.insert(
+                    String::from_utf8_lossy(bytes.value(0)).trim_matches(['%', '"']).to_owned(),
+                );
+            }
+        }
+    }
+    Ok(texts.into_iter().collect())
 }
 
 fn of_type(data_type: &DataType, random: &mut Rng) -> Value {

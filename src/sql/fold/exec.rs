@@ -1,7 +1,7 @@
 //! The operator: every input partition feeds the shards, then every output partition drains them.
 
 use std::fmt;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hasher};
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
@@ -25,6 +25,7 @@ use tokio::sync::OnceCell;
 
 use super::Fold;
 use super::keys::Keys;
+use super::lanes::Words;
 use super::table::{Layout, Table};
 use crate::sql::BATCH_ROWS;
 use crate::sql::spill::{Extent, Spill};
@@ -33,8 +34,12 @@ use crate::{Error, ErrorKind, Result};
 /// The groups of one shard have to fit in memory together.
 const SHARDS: usize = 128;
 
-/// A worker folds its rows for a shard once they fill this many words.
-const BUFFER_WORDS: usize = 2048;
+/// A worker hands its rows to a shard once they fill this many words, so that all its buffers stay
+/// in the cache.
+const BUFFER_WORDS: usize = 192;
+
+/// The least room for rows that wait in a shard, which the memory limit does not count.
+const WAITING_WORDS: usize = 4096;
 
 pub(super) struct FoldExec {
     fold: Fold,
@@ -49,7 +54,7 @@ struct Shards {
     gives_keys: bool,
     layout: Layout,
     schema: SchemaRef,
-    hasher: foldhash::quality::RandomState,
+    hasher: foldhash::fast::RandomState,
     shards: Vec<Mutex<Shard>>,
     memory: MemoryReservation,
     spill: Spill,
@@ -58,6 +63,9 @@ struct Shards {
 #[derive(Default)]
 struct Shard {
     table: Table,
+    /// Rows that are not folded in yet, and how much of their room is counted.
+    waiting: Vec<u64>,
+    waiting_bytes: usize,
     /// Once there is one of these, all further rows follow it.
     spilled: Vec<Extent>,
 }
@@ -104,7 +112,8 @@ impl Shards {
                 buffer.clear();
             }
         }
-        buffers.iter().enumerate().try_for_each(|(shard, buffer)| self.flush(shard, buffer))
+        let mut left = buffers.iter().enumerate().filter(|(_, buffer)| !buffer.is_empty());
+        left.try_for_each(|(shard, buffer)| self.flush(shard, buffer))
     }
 
     fn distribute(
@@ -116,44 +125,58 @@ impl Shards {
         let width = self.layout.key_at - 1;
         lanes.resize(batch.num_rows() * width, 0);
         for (lane, words) in &self.layout.lanes {
-            lane.encode(
-                batch,
-                lanes.chunks_exact_mut(width).map(|row| &mut row[words.start - 1..]),
-            )?;
+            lane.encode(batch, Words { rows: lanes, width, column: words.start - 1 })?;
         }
         let (mut rows, mask) = (lanes.chunks_exact(width), buffers.len() - 1);
         self.keys.each(&batch.columns()[..self.key_columns], |key| {
-            let hash = self.hasher.hash_one(key.unwrap_or_default());
+            let mut hasher = self.hasher.build_hasher();
+            hasher.write(key.unwrap_or_default());
+            let hash = hasher.finish();
             let buffer = &mut buffers[(hash >> 32) as usize & mask];
             self.layout.push(buffer, hash as u32, rows.next().unwrap_or_default(), key);
         })
     }
 
-    /// Folds entries into a table, unless that would take more memory than there is.
-    fn absorb(&self, table: &mut Table, words: &[u64]) -> bool {
-        let rows = words.len() / self.layout.key_at;
-        let fits = table.reserve(rows, words.len(), |bytes| self.memory.try_grow(bytes).is_ok());
-        if fits {
-            table.absorb(&self.layout, words);
-        }
-        fits
+    fn grow(&self, bytes: usize) -> bool {
+        self.memory.try_grow(bytes).is_ok()
+    }
+
+    fn release(&self, bytes: usize) {
+        self.memory.shrink(bytes);
     }
 
     fn flush(&self, shard: usize, words: &[u64]) -> Result<()> {
         let shard = &mut *self.shards[shard].lock();
-        if words.is_empty() || shard.spilled.is_empty() && self.absorb(&mut shard.table, words) {
-            return Ok(());
+        if shard.waiting.len() + words.len() > shard.waiting.capacity() {
+            self.settle(shard)?;
+            let (wanted, had) = (shard.table.appetite(), shard.waiting.capacity());
+            if wanted > had + had / 4 && self.grow(8 * wanted) {
+                self.release(std::mem::replace(&mut shard.waiting_bytes, 8 * wanted));
+                shard.waiting = Vec::with_capacity(wanted);
+            }
+            shard.waiting.reserve_exact(words.len().max(WAITING_WORDS));
         }
-        let table = std::mem::take(&mut shard.table);
-        for words in [&table.entries, words].into_iter().filter(|words| !words.is_empty()) {
-            shard.spilled.push(self.spill.write(bytemuck::cast_slice(words))?);
-        }
-        self.release(&table);
+        shard.waiting.extend_from_slice(words);
         Ok(())
     }
 
-    fn release(&self, table: &Table) {
-        self.memory.shrink(table.bytes().min(self.memory.size()));
+    /// Folds in the rows that wait. If memory runs out, the shard moves to disk.
+    fn settle(&self, shard: &mut Shard) -> Result<()> {
+        let mut left = &shard.waiting[..];
+        if shard.spilled.is_empty() {
+            left = shard.table.absorb(&self.layout, left, |bytes| self.grow(bytes));
+        }
+        if !left.is_empty() {
+            let table = std::mem::take(&mut shard.table);
+            for words in [&table.entries, left].into_iter().filter(|words| !words.is_empty()) {
+                shard.spilled.push(self.spill.write(bytemuck::cast_slice(words))?);
+            }
+            self.release(table.bytes() + std::mem::take(&mut shard.waiting_bytes));
+            shard.waiting.clear();
+            shard.waiting.shrink_to(WAITING_WORDS);
+        }
+        shard.waiting.clear();
+        Ok(())
     }
 
     /// Takes a shard that has groups. Those in memory go first, and make room for the others.
@@ -165,16 +188,17 @@ impl Shards {
                 .find(|shard| wanted(shard))
                 .map(|mut shard| std::mem::take(&mut *shard))
         };
-        first(|shard| !shard.table.entries.is_empty())
+        first(|shard| shard.spilled.is_empty() && !shard.waiting.is_empty())
             .or_else(|| first(|shard| !shard.spilled.is_empty()))
     }
 
-    fn finish(&self, Shard { mut table, spilled }: Shard) -> Result<Vec<RecordBatch>> {
-        let mut words = Vec::new();
+    fn finish(&self, mut shard: Shard) -> Result<Vec<RecordBatch>> {
+        self.settle(&mut shard)?;
+        let Shard { mut table, waiting: mut words, waiting_bytes, spilled } = shard;
         for extent in spilled {
             words.resize(extent.bytes / 8, 0);
             self.spill.read(extent, bytemuck::cast_slice_mut(&mut words))?;
-            if !self.absorb(&mut table, &words) {
+            if !table.absorb(&self.layout, &words, |bytes| self.grow(bytes)).is_empty() {
                 let cause = "the statement has too many groups for the memory limit, even with spilling; raise --memory";
                 return Err(Error::new(ErrorKind::Exhausted, cause));
             }
@@ -190,7 +214,7 @@ impl Shards {
             Ok(RecordBatch::try_new(self.schema.clone(), columns)?)
         });
         let batches = batches.collect();
-        self.release(&table);
+        self.release(table.bytes() + waiting_bytes);
         batches
     }
 }

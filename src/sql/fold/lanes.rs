@@ -1,6 +1,7 @@
 //! Aggregates as a few words each. `min`, `max`, `first_value` and `last_value` are all one thing:
 //! the greatest tuple of words, under an encoding that puts the wanted row last.
 
+use std::iter::repeat;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
@@ -47,6 +48,29 @@ impl Term {
 
     fn flip(&self) -> u64 {
         if self.least_wins { !SIGN } else { SIGN }
+    }
+}
+
+/// Rows of `width` words, which are written a column at a time.
+pub(super) struct Words<'a> {
+    pub rows: &'a mut [u64],
+    pub width: usize,
+    pub column: usize,
+}
+
+impl Words<'_> {
+    /// Fills the next column with `values`, and with `of_null` where the array is NULL.
+    fn put(&mut self, array: &dyn Array, of_null: u64, values: impl Iterator<Item = u64>) {
+        self.rows
+            .chunks_exact_mut(self.width)
+            .zip(values)
+            .for_each(|(row, value)| row[self.column] = value);
+        if let Some(nulls) = array.logical_nulls() {
+            (!nulls.inner())
+                .set_indices()
+                .for_each(|row| self.rows[row * self.width + self.column] = of_null);
+        }
+        self.column += 1;
     }
 }
 
@@ -129,81 +153,51 @@ impl Lane {
         }
     }
 
-    /// Writes the lane's words for each row of a batch, at the start of each of `rows`.
-    pub fn encode<'a>(
-        &self,
-        batch: &RecordBatch,
-        rows: impl Iterator<Item = &'a mut [u64]>,
-    ) -> Result<()> {
-        let mut rows: Vec<_> = rows.collect();
-        let mut word = 0;
-        let mut put =
-            |array: &dyn Array, of_null: u64, values: &mut dyn FnMut(&mut [&mut [u64]], usize)| {
-                values(&mut rows, word);
-                for null in array
-                    .logical_nulls()
-                    .iter()
-                    .flat_map(|nulls| (!nulls.inner()).set_indices().collect::<Vec<_>>())
-                {
-                    rows[null][word] = of_null;
-                }
-                word += 1;
-            };
-        fn each<T>(
-            values: impl IntoIterator<Item = T> + Clone,
-            word: impl Fn(T) -> u64,
-        ) -> impl FnMut(&mut [&mut [u64]], usize) {
-            move |rows, at| {
-                rows.iter_mut().zip(values.clone()).for_each(|(row, value)| row[at] = word(value))
-            }
-        }
-        let constant = |value: u64| each(std::iter::repeat(value), |value| value);
+    /// Writes the lane's words for each row of a batch.
+    pub fn encode(&self, batch: &RecordBatch, mut words: Words<'_>) -> Result<()> {
         match *self {
             Self::Pick { ref terms, .. } => {
                 for term in terms {
                     let (array, flip) = (batch.column(term.column), term.flip());
                     if let Some(null_wins) = term.null_wins {
-                        put(array, null_wins.into(), &mut constant((!null_wins).into()));
+                        words.put(array, null_wins.into(), repeat((!null_wins).into()));
                     }
-                    match array.as_primitive_opt::<Float64Type>() {
-                        Some(floats) => put(
+                    if let Some(floats) = array.as_primitive_opt::<Float64Type>() {
+                        words.put(
                             array,
                             0,
-                            &mut each(floats.values(), |v| {
-                                float_order(v.to_bits() as i64) as u64 ^ flip
-                            }),
-                        ),
-                        None => {
-                            let integers = cast(array, &DataType::Int64)?;
-                            put(
-                                array,
-                                0,
-                                &mut each(integers.as_primitive::<Int64Type>().values(), |&v| {
-                                    v as u64 ^ flip
-                                }),
-                            );
-                        }
+                            floats
+                                .values()
+                                .iter()
+                                .map(|v| float_order(v.to_bits() as i64) as u64 ^ flip),
+                        );
+                    } else {
+                        let integers = cast(array, &DataType::Int64)?;
+                        words.put(
+                            array,
+                            0,
+                            integers
+                                .as_primitive::<Int64Type>()
+                                .values()
+                                .iter()
+                                .map(|&v| v as u64 ^ flip),
+                        );
                     }
                 }
             }
-            Self::Sum(column) | Self::FloatSum(column) | Self::Count(column) => {
+            Self::Count(column) => words.put(batch.column(column), 0, repeat(1)),
+            Self::Sum(column) | Self::FloatSum(column) => {
                 let array = batch.column(column);
-                put(array, 0, &mut constant(1));
-                if matches!(self, Self::FloatSum(_)) {
-                    put(
-                        array,
-                        0,
-                        &mut each(array.as_primitive::<Float64Type>().values(), |v| v.to_bits()),
-                    );
-                } else if let (Self::Sum(_), Some(integers)) =
-                    (self, array.as_primitive_opt::<Int64Type>())
-                {
-                    put(array, 0, &mut each(integers.values(), |&v| v as u64));
-                    put(array, 0, &mut each(integers.values(), |&v| (v >> 63) as u64));
-                } else if matches!(self, Self::Sum(_)) {
+                words.put(array, 0, repeat(1));
+                if let Some(floats) = array.as_primitive_opt::<Float64Type>() {
+                    words.put(array, 0, floats.values().iter().map(|v| v.to_bits()));
+                } else if let Some(integers) = array.as_primitive_opt::<Int64Type>() {
+                    words.put(array, 0, integers.values().iter().map(|&v| v as u64));
+                    words.put(array, 0, integers.values().iter().map(|&v| (v >> 63) as u64));
+                } else {
                     let decimals = array.as_primitive::<Decimal128Type>().values();
-                    put(array, 0, &mut each(decimals, |&v| v as u64));
-                    put(array, 0, &mut each(decimals, |&v| (v >> 64) as u64));
+                    words.put(array, 0, decimals.iter().map(|&v| v as u64));
+                    words.put(array, 0, decimals.iter().map(|&v| (v >> 64) as u64));
                 }
             }
         }

@@ -2,8 +2,8 @@
 //!
 //! It takes over any `GROUP BY` whose aggregates fit in a few machine words ([`lanes`]). A row is
 //! then the same thing as the state of a group of one: some words, followed by its whole key. Rows
-//! are buffered by shard and folded into the shard's [`table`] a buffer at a time, so that cache
-//! misses overlap. Where memory runs out, a shard's rows go to disk instead, to be folded last.
+//! are buffered by shard and folded into the shard's [`table`] many at a time, while that is
+//! in the cache. Where memory runs out, a shard's rows go to disk instead, to be folded last.
 
 mod exec;
 mod keys;

@@ -11,6 +11,12 @@ use super::lanes::Lane;
 /// The length of a NULL key.
 const NULL: u32 = u32::MAX;
 
+/// A table up to this size stays in a processor's cache while it is worked on.
+const CACHE_BYTES: usize = 2 << 20;
+
+/// Rows whose cache misses overlap, in a larger table.
+const AT_ONCE: usize = 64;
+
 pub(super) struct Layout {
     /// Each lane, with its words' place in an entry.
     pub lanes: Vec<(Lane, Range<usize>)>,
@@ -52,7 +58,7 @@ impl Layout {
     }
 
     #[inline(always)]
-    pub fn entries<'a>(&'a self, mut words: &'a [u64]) -> impl Iterator<Item = &'a [u64]> {
+    pub fn entries<'a>(&self, mut words: &'a [u64]) -> impl Iterator<Item = &'a [u64]> {
         std::iter::from_fn(move || words.split_off(..self.words(*words.first()?)))
     }
 
@@ -76,12 +82,7 @@ impl Table {
     }
 
     /// Makes room for entries that may all be new, if `allow` grants the bytes that this takes.
-    pub fn reserve(
-        &mut self,
-        rows: usize,
-        words: usize,
-        allow: impl FnOnce(usize) -> bool,
-    ) -> bool {
+    fn reserve(&mut self, rows: usize, words: usize, allow: impl FnOnce(usize) -> bool) -> bool {
         let slots = ((self.groups + rows) * 3 / 2 + 1).next_power_of_two().max(self.slots.len());
         let needed = self.entries.len() + words;
         let capacity = if needed > self.entries.capacity() {
@@ -109,20 +110,43 @@ impl Table {
         true
     }
 
-    /// Folds in entries for which there is room.
-    pub fn absorb(&mut self, layout: &Layout, words: &[u64]) {
-        const AT_ONCE: usize = 64;
-        let mut rows = layout.entries(words);
-        let mut some = Vec::with_capacity(AT_ONCE);
-        loop {
-            some.clear();
-            some.extend(rows.by_ref().take(AT_ONCE));
-            if some.is_empty() {
-                return;
-            }
-            self.warm(&some);
-            some.iter().for_each(|row| self.insert(layout, row));
+    /// How many words of entries are worth folding in at once: so many that reading the whole
+    /// table into the cache first costs less than missing it for each.
+    pub fn appetite(&self) -> usize {
+        self.entries.len() / 2
+    }
+
+    /// Folds in entries for as long as `allow` grants memory, and returns those that are left.
+    pub fn absorb<'a>(
+        &mut self,
+        layout: &Layout,
+        mut words: &'a [u64],
+        allow: impl Fn(usize) -> bool,
+    ) -> &'a [u64] {
+        let cached = self.bytes() <= CACHE_BYTES;
+        if cached && 8 * words.len() >= self.entries.len() {
+            black_box(
+                [&self.slots, &self.entries]
+                    .into_iter()
+                    .flat_map(|words| words.iter().step_by(8))
+                    .fold(0, |all, word| all ^ word),
+            );
         }
+        let mut rows = Vec::with_capacity(AT_ONCE);
+        while !words.is_empty() {
+            rows.clear();
+            rows.extend(layout.entries(words).take(AT_ONCE));
+            let length = rows.iter().map(|row| row.len()).sum();
+            if !self.reserve(rows.len(), length, &allow) {
+                break;
+            }
+            if !cached {
+                self.warm(&rows);
+            }
+            rows.iter().for_each(|row| self.insert(layout, row));
+            words = &words[length..];
+        }
+        words
     }
 
     /// Loads the slots and entries that the rows will most likely need. These loads wait for no

@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int8Array};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, Int8Array};
 use datafusion::arrow::compute::kernels::numeric;
 use datafusion::arrow::compute::{CastOptions, cast, cast_with_options};
-use datafusion::arrow::datatypes::{DataType, Decimal128Type};
+use datafusion::arrow::datatypes::{
+    DataType, Decimal128Type, Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType,
+    IntervalUnit,
+};
 use datafusion::arrow::error::ArrowError;
 use datafusion::logical_expr::{Expr, lit};
 
@@ -131,6 +134,34 @@ pub(crate) static JSON_NUMBER: Function =
         build_json(numbers.iter().map(|number| Ok(number.and_then(shortest))))
     });
 
+/// The length of a duration or an interval, in which a month has 30 days.
+pub(crate) static NANOSECONDS: Function = Function::new(
+    "nanoseconds",
+    &["length"],
+    Returns::Type(DataType::Decimal128(38, 0)),
+    |args, decimal| {
+        const DAY: i128 = 86_400_000_000_000;
+        let lengths: Decimal128Array = match args[0].data_type() {
+            DataType::Duration(unit) => {
+                let counts = cast(&args[0], &DataType::Int64)?;
+                counts
+                    .as_primitive::<Int64Type>()
+                    .unary(|count| i128::from(count) * json::nanoseconds_in(unit))
+            }
+            _ => {
+                let intervals = cast(&args[0], &DataType::Interval(IntervalUnit::MonthDayNano))?;
+                let days = |interval: IntervalMonthDayNano| {
+                    30 * i128::from(interval.months) + i128::from(interval.days)
+                };
+                intervals
+                    .as_primitive::<IntervalMonthDayNanoType>()
+                    .unary(|i| days(i) * DAY + i128::from(i.nanoseconds))
+            }
+        };
+        Ok(Arc::new(lengths.with_data_type(decimal.clone())))
+    },
+);
+
 const WIDEN: &str =
     "nothing was changed; widen the field to DECIMAL(38,0) with `lithify topic alter --schema`";
 
@@ -138,6 +169,8 @@ fn exactly(result: Result<ArrayRef, ArrowError>) -> Result<ArrayRef> {
     result.map_err(|error| Error::sql(format!("{error}; {WIDEN}")))
 }
 
+pub(crate) static NEGATE: Function =
+    Function::new("negate", &["a"], Returns::First, |args, _| exactly(numeric::neg(&args[0])));
 pub(crate) static ADD: Function = Function::new("add", &["a", "b"], Returns::First, |args, _| {
     exactly(numeric::add(&args[0], &args[1]))
 });

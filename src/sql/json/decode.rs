@@ -16,7 +16,7 @@ use datafusion::arrow::compute::cast;
 use datafusion::arrow::compute::kernels::cast_utils::{Parser, string_to_datetime};
 use datafusion::arrow::datatypes::{DataType, Date32Type, Time64MicrosecondType, TimeUnit};
 
-use super::number::scaled;
+use super::number::{long, scaled};
 use super::{canonical, elements, members, unquote};
 use crate::{Error, Result};
 
@@ -82,7 +82,9 @@ impl Sink {
                 Values::Text(BinaryViewBuilder::with_capacity(rows))
             }
             DataType::Binary => Values::Bytes(BinaryBuilder::new()),
-            DataType::LargeUtf8 => Values::Json { ends: vec![0], text: Vec::new() },
+            DataType::LargeUtf8 => {
+                Values::Json { ends: vec![0], text: Vec::with_capacity(32 * rows) }
+            }
             DataType::List(item) => Values::List {
                 lengths: Vec::with_capacity(rows),
                 items: Box::new(Self::new(item.data_type(), fit, 0)?),
@@ -100,8 +102,27 @@ impl Sink {
         Ok(Self { data_type: data_type.clone(), fit, nulls: NullBufferBuilder::new(rows), values })
     }
 
+    /// As [`Self::push`], with the commonest cases first. The flag says that the value is canonical.
+    #[inline(always)]
+    pub fn push_member(&mut self, member: Option<(&[u8], bool)>) -> bool {
+        match (&mut self.values, member) {
+            (Values::Json { ends, text }, Some((value, true))) if value != b"null" => {
+                text.extend_from_slice(value);
+                ends.push(text.len() as i64);
+            }
+            (Values::Longs(values), Some((value, _)))
+                if matches!(self.data_type, DataType::Int64)
+                    && let Some(value) = long(value) =>
+            {
+                values.push(value);
+            }
+            _ => return self.push(member.map(|(value, _)| value)),
+        }
+        self.nulls.append_non_null();
+        true
+    }
+
     /// Adds a valid JSON value. What does not fit the type is added as NULL, and gives false.
-    #[inline]
     pub fn push(&mut self, value: Option<&[u8]>) -> bool {
         let Some(value) = value.filter(|&value| value != b"null") else {
             self.push_null();
@@ -130,10 +151,10 @@ impl Sink {
                 _ => return None,
             }),
             Values::Longs(values) => values.push(match self.data_type {
-                DataType::Int64 => scaled(bare(loose), 0)?.try_into().ok()?,
-                DataType::Int32 => i32::try_from(scaled(bare(loose), 0)?).ok()?.into(),
-                DataType::Int16 => i16::try_from(scaled(bare(loose), 0)?).ok()?.into(),
-                DataType::Int8 => i8::try_from(scaled(bare(loose), 0)?).ok()?.into(),
+                DataType::Int64 => long(bare(loose))?,
+                DataType::Int32 => i32::try_from(long(bare(loose))?).ok()?.into(),
+                DataType::Int16 => i16::try_from(long(bare(loose))?).ok()?.into(),
+                DataType::Int8 => i8::try_from(long(bare(loose))?).ok()?.into(),
                 _ => temporal(value, &self.data_type)?,
             }),
             Values::Wide { values, scale, limit } => {
@@ -283,11 +304,14 @@ fn temporal(value: &[u8], data_type: &DataType) -> Option<i64> {
         (DataType::Timestamp(unit, _), None) => (scaled(value, 6)?, unit),
         _ => return None,
     };
-    let per_unit = match unit {
+    nanoseconds.div_euclid(nanoseconds_in(unit)).try_into().ok()
+}
+
+pub(crate) fn nanoseconds_in(unit: &TimeUnit) -> i128 {
+    match unit {
         TimeUnit::Second => 1_000_000_000,
         TimeUnit::Millisecond => 1_000_000,
         TimeUnit::Microsecond => 1000,
         TimeUnit::Nanosecond => 1,
-    };
-    nanoseconds.div_euclid(per_unit).try_into().ok()
+    }
 }

@@ -6,8 +6,10 @@ mod edit;
 mod encode;
 mod number;
 mod scan;
+mod shape;
 
-pub(crate) use decode::{Fit, Sink, note_unknown};
+pub(crate) use decode::{Fit, Sink, nanoseconds_in, note_unknown};
 pub(crate) use edit::{canonical, fill, get, merge, order_key, set};
 pub(crate) use encode::{write_string, write_value};
 pub(crate) use scan::{elements, members, trim, unquote, validate};
+pub(crate) use shape::Shape;

@@ -27,13 +27,51 @@ impl Number {
     }
 }
 
-/// The number times `10^scale`, if that is a whole number that fits.
-#[inline]
-pub(super) fn scaled(text: &[u8], scale: i8) -> Option<i128> {
+/// The number, if it is a whole one that fits.
+#[inline(always)]
+pub(super) fn long(text: &[u8]) -> Option<i64> {
     let digits = text.strip_prefix(b"-").unwrap_or(text);
-    if scale == 0 && (1..=18).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit) {
-        let value = digits.iter().fold(0, |sum, digit| sum * 10 + i64::from(digit - b'0'));
-        return Some(if digits.len() < text.len() { -value } else { value }.into());
+    match plain_digits(digits) {
+        Some(value) => Some(if digits.len() < text.len() { -value } else { value }),
+        None => scaled(text, 0)?.try_into().ok(),
+    }
+}
+
+/// Up to 18 digits and nothing else, eight at a time.
+#[inline(always)]
+fn plain_digits(digits: &[u8]) -> Option<i64> {
+    const ONES: u64 = u64::MAX / 255;
+    (1..=18).contains(&digits.len()).then_some(())?;
+    let (eights, rest) = digits.as_chunks::<8>();
+    let (mut value, mut valid) = (0_u64, true);
+    for eight in eights {
+        let word = u64::from_le_bytes(*eight) ^ (ONES * u64::from(b'0'));
+        valid &= (word.wrapping_add(ONES * 0x76) | word) & (ONES * 0x80) == 0;
+        // Each step joins neighbours: digits into pairs, pairs into fours, fours into the number.
+        let pairs = word.wrapping_mul(10).wrapping_add(word >> 8) & 0x00ff_00ff_00ff_00ff;
+        let fours = pairs.wrapping_mul(100).wrapping_add(pairs >> 16) & 0x0000_ffff_0000_ffff;
+        let number = fours.wrapping_mul(10_000).wrapping_add(fours >> 32) & 0xffff_ffff;
+        value = value.wrapping_mul(100_000_000).wrapping_add(number);
+    }
+    for &digit in rest {
+        valid &= digit.is_ascii_digit();
+        value = value.wrapping_mul(10).wrapping_add(u64::from(digit & 0x0f));
+    }
+    valid.then_some(value as i64)
+}
+
+/// The number times `10^scale`, if that is a whole number that fits.
+pub(super) fn scaled(text: &[u8], scale: i8) -> Option<i128> {
+    let unsigned = text.strip_prefix(b"-").unwrap_or(text);
+    let point = unsigned.iter().position(|&byte| byte == b'.');
+    let (whole, fraction) =
+        point.map_or((unsigned, &b"0"[..]), |at| (&unsigned[..at], &unsigned[at + 1..]));
+    if let (Some(whole), Some(part), 0..=18) = (plain_digits(whole), plain_digits(fraction), scale)
+        && let Some(zeros) = (scale as u32).checked_sub(point.map_or(0, |_| fraction.len() as u32))
+    {
+        let value =
+            i128::from(whole) * 10_i128.pow(scale as u32) + i128::from(part) * 10_i128.pow(zeros);
+        return Some(if unsigned.len() < text.len() { -value } else { value });
     }
     let Number { negative, digits, exponent } = Number::parse(text)?;
     if digits.is_empty() {
@@ -43,4 +81,34 @@ pub(super) fn scaled(text: &[u8], scale: i8) -> Option<i128> {
     let value = str::from_utf8(&digits).ok()?.parse::<i128>().ok()?;
     let value = value.checked_mul(10_i128.checked_pow(zeros)?)?;
     Some(if negative { -value } else { value })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_are_exact_or_nothing() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..10_000 {
+            let number = random.i64(..) >> random.u32(..64);
+            assert_eq!(long(number.to_string().as_bytes()), Some(number));
+        }
+        for (text, scale, expected) in [
+            ("9223372036854775808", 0, Some(1 << 63)),
+            ("-12.5", 2, Some(-1250)),
+            ("12.500", 1, Some(125)),
+            ("12.55", 1, None),
+            ("1.2e3", 0, Some(1200)),
+            ("1e999999", 0, None),
+            ("1234567x", 0, None),
+            ("1.", 2, None),
+        ] {
+            assert_eq!(scaled(text.as_bytes(), scale), expected, "{text}");
+        }
+        assert_eq!(
+            [long(b"9223372036854775808"), long(b"12345.78"), long(b"2.0")],
+            [None, None, Some(2)]
+        );
+    }
 }

@@ -63,6 +63,17 @@ fn value(text: &[u8], at: usize, depth: usize) -> Option<usize> {
     }
 }
 
+/// A value, and whether it is a scalar without an escape. Its own depth is not known, so it may
+/// use only half of the limit.
+#[inline(always)]
+pub(super) fn plain_value(text: &[u8], at: usize) -> Option<(usize, bool)> {
+    match *text.get(at)? {
+        b'"' => string(text, at).map(|(end, escaped)| (end, !escaped)),
+        b'-' | b'0'..=b'9' => Some((number(text, at)?, true)),
+        first => Some((other(text, at, MAX_DEPTH / 2)?, !matches!(first, b'{' | b'['))),
+    }
+}
+
 fn other(text: &[u8], at: usize, depth: usize) -> Option<usize> {
     match text.get(at..)? {
         [b'{', ..] if depth < MAX_DEPTH => object(text, at, depth, |_, _, _| {}),
