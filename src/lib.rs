@@ -1,6 +1,38 @@
 //! Compacts Kafka-style topics with SQL.
+//!
+//! A [`Store`] is a directory or a prefix in an object store. Its [`Topic`]s are partitioned logs
+//! of keyed records, kept as immutable Parquet segments. Each has a [`Policy`]: SQL that says what
+//! a partition holds after a pass. Any number of processes may append, compact and read at once.
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use lithify::arrow::array::{ArrayRef, RecordBatch, StringArray};
+//! use lithify::object_store::memory::InMemory;
+//! use lithify::{Policy, Store, TopicOptions};
+//!
+//! # #[tokio::main] async fn main() -> lithify::Result<()> {
+//! let store = Store::new(Arc::new(InMemory::new()));
+//! let mut options = TopicOptions::default();
+//! options.policy = Some(Policy::load("compact")?);
+//! let (topic, _warnings) = store.create_topic("prices", options).await?;
+//!
+//! let column = |texts: [&str; 3]| Arc::new(StringArray::from_iter_values(texts)) as ArrayRef;
+//! let columns = [("key", column(["tea", "jam", "tea"])), ("value", column(["1", "2", "3"]))];
+//! topic.append(RecordBatch::try_from_iter(columns)?, Default::default()).await?;
+//!
+//! let report = topic.compact(Default::default()).await?;
+//! assert_eq!((report.records_before, report.records_after), (3, 2));
+//! # Ok(()) }
+//! ```
+//!
+//! [`Topic::fetch`] reads records, [`Store::query`] and [`Store::register`] offer them to SQL, and a
+//! [`Maintainer`] runs passes and collects garbage in the background. Everything needs a Tokio
+//! runtime. The crates whose types appear in this API are re-exported.
 
 #![warn(missing_docs)]
+// File formats and much of the reporting serve only the command line.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used))]
 
 mod compact;

@@ -56,8 +56,14 @@ pub(super) async fn run(context: &Context) -> Outcome {
     std::fs::write(format!("{directory}/orders.jsonl"), orders(&mut random))?;
     std::fs::write(format!("{directory}/stock.csv"), stock(&mut random))?;
 
-    let say =
-        |text: String| if context.json { Ok(output::note(text)) } else { output::print(text) };
+    let say = |text: String| {
+        if context.json {
+            output::note(text);
+            Ok(())
+        } else {
+            output::print(text)
+        }
+    };
     let (directory, quoted_store) = (quote(&directory)?, quote(&store)?);
     let demo = Context::open(Global { store, ..context.global.clone() }, context.stop.clone())?;
     say("# The tour has a new store of its own. Paste its commands to take it again.".into())?;

@@ -126,6 +126,11 @@ impl Shape {
     }
 }
 
+/// Names are so short that a call to `memcmp` would cost more than comparing them here.
+fn same(a: &[u8], b: &[u8]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b)
+}
+
 /// The fields of an object, in order of first sight.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Object {
@@ -136,7 +141,8 @@ pub(super) struct Object {
 impl Object {
     /// The shape of a field. Members mostly come in the same order, so the search starts at `next`.
     fn field(&mut self, name: &[u8], next: &mut usize, limit: usize) -> Option<&mut Shape> {
-        let known = (*next..self.fields.len()).chain(0..*next).find(|&i| self.fields[i].0 == name);
+        let known =
+            (*next..self.fields.len()).chain(0..*next).find(|&i| same(&self.fields[i].0, name));
         let index = known.unwrap_or(self.fields.len());
         if index == limit {
             self.overflowed = true;

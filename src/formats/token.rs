@@ -25,6 +25,40 @@ pub(super) fn object(text: &[u8]) -> Option<Vec<Member<'_>>> {
     valid.then_some(members)
 }
 
+/// As [`object`], and quicker where one object after another has the same shape.
+#[derive(Default)]
+pub(super) struct Objects {
+    shape: json::Shape,
+    members: usize,
+}
+
+impl Objects {
+    pub fn parse<'a>(&mut self, text: &'a [u8]) -> Option<Vec<Member<'a>>> {
+        if self.shape.matches(text) {
+            let part = |index| self.shape.member(text, index).unwrap_or_default().0;
+            return Some(
+                (0..self.members)
+                    .map(|at| Member { name: part(2 * at).into(), value: part(2 * at + 1) })
+                    .collect(),
+            );
+        }
+        let members = object(text)?;
+        if self.shape.is_due()
+            && members.iter().all(|member| matches!(member.name, Cow::Borrowed(_)))
+        {
+            self.shape.learn(
+                text,
+                &members
+                    .iter()
+                    .flat_map(|member| [Some(&*member.name), Some(member.value)])
+                    .collect::<Vec<_>>(),
+            );
+            self.members = members.len();
+        }
+        Some(members)
+    }
+}
+
 /// Where `part` lies in `whole`, if it is a slice of it.
 pub(super) fn position(part: &[u8], whole: &[u8]) -> Option<Range<usize>> {
     let start = part.as_ptr().addr().checked_sub(whole.as_ptr().addr())?;

@@ -158,7 +158,8 @@ impl Head {
         // Cursors are judged before the list is thinned, so thinning never refuses one.
         let epoch = crossings.epoch() + 1;
         for Cursor { place, .. } in self.cursors.values_mut() {
-            if !crossings.crossed(*place) && !(low < place.offset && place.offset <= high) {
+            let within = low < place.offset && place.offset <= high;
+            if !crossings.crossed(*place) && !within {
                 place.epoch = epoch;
             }
         }

@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use super::OffsetMode;
 use super::placement::Placement;
-use super::segment::{Column, Records, header_fields, record_bytes, record_schema, timestamps};
-use crate::arrow::array::{
-    Array, ArrayRef, AsArray, Int64Array, ListArray, RecordBatch, StructArray, new_empty_array,
-    new_null_array,
+use super::segment::{
+    Column, Records, header_list, no_headers, record_bytes, record_schema, timestamps,
 };
+use crate::arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, new_null_array};
 use crate::arrow::buffer::OffsetBuffer;
 use crate::arrow::compute::{CastOptions, cast_with_options, take};
-use crate::arrow::datatypes::{DataType, Field, Int64Type, TimeUnit};
+use crate::arrow::datatypes::{DataType, Int64Type, TimeUnit};
 use crate::{Error, Result};
 
 /// Of key, value and headers together.
@@ -166,13 +165,8 @@ fn binary(name: &str, array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
 }
 
 fn headers(array: Option<&ArrayRef>, rows: usize) -> Result<ArrayRef> {
-    let entry = DataType::Struct(header_fields());
-    let list = |bounds, entries| -> Result<ArrayRef> {
-        let item = Arc::new(Field::new_list_field(entry.clone(), true));
-        Ok(Arc::new(ListArray::try_new(item, bounds, entries, None)?))
-    };
     let Some(array) = array.filter(|array| !array.data_type().is_null()) else {
-        return list(OffsetBuffer::new_zeroed(rows), new_empty_array(&entry));
+        return Ok(no_headers(rows));
     };
     let wrong = || mistyped("headers", array, "a list of structs of key and value");
     let (DataType::List(item) | DataType::LargeList(item)) = array.data_type() else {
@@ -186,7 +180,7 @@ fn headers(array: Option<&ArrayRef>, rows: usize) -> Result<ArrayRef> {
     let picked: Int64Array = (0..rows).flat_map(span).map(i64::from).collect::<Vec<_>>().into();
     let bounds = OffsetBuffer::from_lengths((0..rows).map(|row| span(row).len()));
     if picked.is_empty() {
-        return list(bounds, new_empty_array(&entry));
+        return Ok(no_headers(rows));
     }
     let entries = take(lists.values(), &picked, None)?;
     let entries = entries.as_struct_opt().ok_or_else(wrong)?;
@@ -196,7 +190,7 @@ fn headers(array: Option<&ArrayRef>, rows: usize) -> Result<ArrayRef> {
         return Err(Error::invalid("a header needs a key; only its value can be NULL"));
     }
     let values = binary("headers", field("value")?, &DataType::Binary)?;
-    list(bounds, Arc::new(StructArray::try_new(header_fields(), vec![names, values], None)?))
+    header_list(bounds, names, values)
 }
 
 /// Fails where Arrow's default would make a value NULL.

@@ -10,7 +10,8 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan, Operator};
 use parking_lot::Mutex;
 
-use super::program::{Kind, MESSAGES, Program, Statement};
+use super::program::{MESSAGES, Program};
+use super::statement::{Kind, Statement};
 use crate::Result;
 use crate::log::segment::Stats;
 use crate::log::{SettingValue, Snapshot, Store, Topic};

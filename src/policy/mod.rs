@@ -16,6 +16,7 @@ mod query;
 mod select;
 mod source;
 mod state;
+mod statement;
 
 pub(crate) use apply::{Applied, Mode, Step};
 pub(crate) use check::Shown;

@@ -126,19 +126,16 @@ impl Body {
         misfits.append_n(rows, false);
         let mut unknown = BTreeSet::new();
         let mut found = vec![None; reads.len()];
-        let (mut shape, mut misses) = (Shape::default(), 0_usize);
+        let mut shape = Shape::default();
         for (row, value) in values.iter().enumerate().take_while(|_| self.parses) {
             let shaped = value.filter(|value| shape.matches(value));
             let mut fits = true;
             if shaped.is_none() {
                 found.fill(None);
                 fits = value.is_none_or(|value| self.find(value, &names, &mut found, &mut unknown));
-                misses += 1;
-                // Where values keep changing their shape, learning soon all but stops.
-                if let Some(object) =
-                    value.filter(|_| fits && misses.is_power_of_two() && !self.survey)
-                {
-                    shape = Shape::learn(object, &found);
+
+                if let Some(object) = value.filter(|_| fits && !self.survey && shape.is_due()) {
+                    shape.learn(object, &found);
                 }
             }
             let object = value.filter(|_| fits);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{
     ArrayRef, AsArray, BinaryViewArray, BooleanArray, BooleanBufferBuilder, Int64Array,
-    RecordBatch, TimestampMillisecondArray, new_null_array,
+    RecordBatch, TimestampMillisecondArray,
 };
 use datafusion::arrow::buffer::{BooleanBuffer, ScalarBuffer};
 use datafusion::arrow::compute::{concat_batches, filter_record_batch};
@@ -13,11 +13,12 @@ use datafusion::arrow::datatypes::Int64Type;
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::OnceCell;
 
-use super::functions::without_header;
 use super::spill::{Held, Shelf};
 use crate::Result;
 use crate::log::Snapshot;
-use crate::log::segment::{Column, Segment, SegmentReader, Stats, record_schema, timestamps};
+use crate::log::segment::{
+    Column, Segment, SegmentReader, Stats, no_headers, record_schema, timestamps,
+};
 use crate::store::Objects;
 
 /// How many segments' footers are fetched at a time.
@@ -306,16 +307,12 @@ pub(crate) fn unshared(batch: &RecordBatch) -> Result<RecordBatch> {
 /// A batch of one record, at offset 0, to try a statement on.
 pub(crate) fn one_record(at: i64, key: Option<&[u8]>, value: Option<&[u8]>) -> Result<RecordBatch> {
     let bytes = |bytes| Arc::new(BinaryViewArray::from(vec![bytes]));
-    let headers = without_header(
-        &new_null_array(record_schema().field(Column::Headers as usize).data_type(), 1),
-        None,
-    )?;
     let columns = vec![
         Arc::new(Int64Array::from(vec![0])) as _,
         timestamps(vec![at]),
         bytes(key) as _,
         bytes(value) as _,
-        headers,
+        no_headers(1),
         timestamps(vec![at]),
     ];
     Ok(RecordBatch::try_new(record_schema(), columns)?)

@@ -17,6 +17,7 @@ pub fn binary() -> PathBuf {
 }
 
 /// Says that the calling test cannot run here. Under `CI`, where nothing may be missing, it fails.
+#[expect(clippy::explicit_write, reason = "the harness would capture `eprintln!`")]
 pub fn skip(reason: impl std::fmt::Display) {
     use std::io::Write;
     assert!(std::env::var_os("CI").is_none(), "a test cannot be skipped in CI: {reason}");

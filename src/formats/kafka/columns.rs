@@ -11,12 +11,11 @@ use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR as FOUND;
 
 use crate::Result;
 use crate::arrow::array::{
-    ArrayRef, BinaryBuilder, BinaryViewBuilder, Int32Builder, Int64Builder, ListArray, RecordBatch,
-    StringBuilder, StructArray,
+    ArrayRef, BinaryBuilder, BinaryViewBuilder, Int32Builder, Int64Builder, RecordBatch,
+    StringBuilder,
 };
 use crate::arrow::buffer::OffsetBuffer;
-use crate::arrow::datatypes::{DataType, Field};
-use crate::log::segment::header_fields;
+use crate::log::segment::header_list;
 
 /// What a record costs besides its key, value and headers.
 const RECORD_OVERHEAD: usize = 64;
@@ -57,21 +56,16 @@ impl Columns {
     }
 
     pub fn finish(mut self) -> Result<RecordBatch> {
-        let entries: Vec<ArrayRef> =
-            vec![Arc::new(self.header_keys.finish()), Arc::new(self.header_values.finish())];
-        let headers = ListArray::try_new(
-            Arc::new(Field::new_list_field(DataType::Struct(header_fields()), true)),
-            OffsetBuffer::from_lengths(self.header_counts),
-            Arc::new(StructArray::try_new(header_fields(), entries, None)?),
-            None,
-        )?;
+        let (names, values) =
+            (Arc::new(self.header_keys.finish()), Arc::new(self.header_values.finish()));
+        let headers = header_list(OffsetBuffer::from_lengths(self.header_counts), names, values)?;
         Ok(RecordBatch::try_from_iter([
             ("partition", Arc::new(self.partitions.finish()) as ArrayRef),
             ("offset", Arc::new(self.offsets.finish())),
             ("timestamp", Arc::new(self.timestamps.finish())),
             ("key", Arc::new(self.keys.finish())),
             ("value", Arc::new(self.values.finish())),
-            ("headers", Arc::new(headers)),
+            ("headers", headers),
         ])?)
     }
 }

@@ -6,10 +6,9 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{
     ArrayBuilder, ArrayRef, BinaryBuilder, BinaryViewBuilder, Int32Builder, Int64Builder,
-    ListArray, RecordBatch, StringBuilder, StructArray, TimestampMillisecondBuilder,
+    RecordBatch, StringBuilder, TimestampMillisecondBuilder,
 };
 use datafusion::arrow::buffer::OffsetBuffer;
-use datafusion::arrow::datatypes::{DataType, Field};
 
 use super::findings::Findings;
 use super::options::ReadOptions;
@@ -18,7 +17,7 @@ use super::time;
 use crate::formats::counted;
 use crate::formats::token::{self, Member};
 use crate::log::MAX_RECORD_BYTES;
-use crate::log::segment::header_fields;
+use crate::log::segment::header_list;
 use crate::{Error, Result};
 
 /// The instants that the log accepts.
@@ -238,21 +237,16 @@ impl<'a> Batch<'a> {
     }
 
     pub fn finish(mut self) -> Result<Parsed> {
-        let pairs: Vec<ArrayRef> =
-            vec![Arc::new(self.header_names.finish()), Arc::new(self.header_values.finish())];
-        let headers = ListArray::try_new(
-            Arc::new(Field::new_list_field(DataType::Struct(header_fields()), true)),
-            OffsetBuffer::new(self.header_ends.into()),
-            Arc::new(StructArray::try_new(header_fields(), pairs, None)?),
-            None,
-        )?;
+        let (names, values) =
+            (Arc::new(self.header_names.finish()), Arc::new(self.header_values.finish()));
+        let headers = header_list(OffsetBuffer::new(self.header_ends.into()), names, values)?;
         let columns: [(&str, ArrayRef); 6] = [
             ("partition", Arc::new(self.partitions.finish())),
             ("offset", Arc::new(self.offsets.finish())),
             ("timestamp", Arc::new(self.timestamps.finish().with_timezone("UTC"))),
             ("key", Arc::new(self.keys.finish())),
             ("value", Arc::new(self.values.finish())),
-            ("headers", Arc::new(headers)),
+            ("headers", headers),
         ];
         let records = RecordBatch::try_from_iter_with_nullable(
             columns.map(|(name, array)| (name, array, true)),

@@ -136,8 +136,13 @@ impl Layout {
 
     pub fn parse(&self, chunk: &Chunk, rules: &Rules) -> Result<Parsed> {
         let mut batch = Batch::new(rules, chunk.items().len());
-        chunk
-            .each(|line| Ok(if is_chatter(line) { () } else { self.record(line, &mut batch)? }))?;
+        chunk.each(|line| {
+            let _: () = if is_chatter(line) {
+            } else {
+                self.record(line, &mut batch)?
+            };
+            Ok(())
+        })?;
         batch.finish()
     }
 

@@ -128,11 +128,11 @@ fn array_of_bytes(text: &[u8]) -> Option<Vec<&[u8]>> {
 
 pub(super) fn parse(chunk: &Chunk, dump: Option<Dump>, rules: &Rules) -> Result<Parsed> {
     let mut batch = Batch::new(rules, chunk.items().len());
-    let mut scratch = [Vec::new(), Vec::new()];
+    let (mut objects, mut scratch) = (token::Objects::default(), [Vec::new(), Vec::new()]);
     chunk.each(|item| {
         let item = item.trim_ascii();
         let members =
-            if dump == Some(Dump::Kcat) { object_of_bytes(item) } else { token::object(item) };
+            if dump == Some(Dump::Kcat) { object_of_bytes(item) } else { objects.parse(item) };
         match (members, dump) {
             (Some(members), Some(dump)) => record(dump, &members, &mut batch, &mut scratch)?,
             (Some(members), None) => {

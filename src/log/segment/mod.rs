@@ -4,6 +4,7 @@
 //! footer, and the footer holds one for each block of each column chunk, together with the
 //! statistics of each row group.
 
+mod chunk;
 mod reader;
 mod record;
 mod stats;
@@ -12,8 +13,12 @@ mod writer;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use reader::{Chunk, SegmentReader};
-pub(crate) use record::{Column, Records, header_fields, record_bytes, record_schema, timestamps};
+pub(crate) use chunk::Chunk;
+pub(crate) use reader::SegmentReader;
+pub(crate) use record::{
+    Column, Records, header_fields, header_list, no_headers, record_bytes, record_schema,
+    timestamps,
+};
 pub(crate) use stats::Stats;
 pub(crate) use verify::verify;
 pub(crate) use writer::SegmentWriter;

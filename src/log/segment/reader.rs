@@ -4,25 +4,17 @@ use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
-use datafusion::arrow::array::{
-    ArrayRef, BooleanArray, Int64Array, RecordBatch, RecordBatchOptions,
-};
+use bytes::Bytes;
+use datafusion::arrow::array::{BooleanArray, RecordBatch};
 use datafusion::arrow::buffer::BooleanBuffer;
 use object_store::path::Path;
-use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,
-    RowSelectionPolicy,
-};
-use parquet::column::writer::ColumnCloseResult;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, RowSelection};
 use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaDataReader};
 use parquet::file::page_index::offset_index::OffsetIndexMetaData;
-use parquet::file::reader::{ChunkReader, Length};
-use parquet::file::writer::SerializedRowGroupWriter;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::chunk::{Chunk, Sparse};
 use super::{
     BLOCK_BYTES, Column, GroupIndex, INDEX_KEY, Segment, Stats, block_checksums, record_schema,
 };
@@ -109,12 +101,28 @@ impl SegmentReader {
         columns: &[Column],
         rows: Option<&BooleanBuffer>,
     ) -> Result<Chunk> {
-        let dense = self.groups()[group].is_dense();
-        let stored = columns.iter().copied().filter(|&c| !(dense && c == Column::Offset));
+        let stored = columns.iter().copied().filter(|&column| !self.is_implied(group, column));
         let rows = rows.filter(|rows| rows.count_set_bits() < rows.len());
         let mut chunk = self.load(group, stored.collect(), rows).await?;
         chunk.columns = columns.to_vec();
         Ok(chunk)
+    }
+
+    /// Whether statistics tell all of a column, so that it need not be read.
+    fn is_implied(&self, group: usize, column: Column) -> bool {
+        let stats = &self.groups()[group];
+        match column {
+            Column::Offset => stats.is_dense(),
+            Column::Key => stats.keyless == stats.records,
+            Column::AppendedAt => stats.min_appended_at == stats.max_appended_at,
+            Column::Headers => {
+                // An empty list counts as one null name.
+                let names =
+                    self.0.metadata.metadata().row_group(group).column(column.leaves().start);
+                names.statistics().and_then(|names| names.null_count_opt()) == Some(stats.records)
+            }
+            Column::Timestamp | Column::Value => false,
+        }
     }
 
     /// Fetches every byte of a row group.
@@ -158,7 +166,11 @@ impl SegmentReader {
         Ok(Chunk { reader, group, columns, stored, rows, selection, bytes })
     }
 
-    fn pages(&self, group: usize, leaf: usize) -> Option<&OffsetIndexMetaData> {
+    pub(super) fn metadata(&self) -> &ArrowReaderMetadata {
+        &self.0.metadata
+    }
+
+    pub(super) fn pages(&self, group: usize, leaf: usize) -> Option<&OffsetIndexMetaData> {
         self.0.metadata.metadata().offset_index()?.get(group)?.get(leaf)
     }
 
@@ -214,119 +226,4 @@ fn parse_footer(
         .ok_or_else(|| ParquetError::General("its footer has no checksums".into()))?;
     let options = ArrowReaderOptions::new().with_schema(record_schema());
     Ok((ArrowReaderMetadata::try_new(Arc::new(metadata), options)?, index))
-}
-
-/// The checked bytes of some columns and rows of a row group, not yet decoded.
-pub(crate) struct Chunk {
-    reader: SegmentReader,
-    group: usize,
-    columns: Vec<Column>,
-    /// The columns that have to be decoded, in the file's order.
-    stored: Vec<Column>,
-    rows: Option<BooleanBuffer>,
-    selection: Option<RowSelection>,
-    bytes: Sparse,
-}
-
-impl Chunk {
-    fn schema(&self) -> Result<datafusion::arrow::datatypes::SchemaRef> {
-        let indices: Vec<_> = self.columns.iter().map(|&column| column as usize).collect();
-        Ok(Arc::new(record_schema().project(&indices)?))
-    }
-
-    /// Decodes the rows in order, in batches of `batch_rows`.
-    pub fn decode(
-        self,
-        batch_rows: usize,
-    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
-        let schema = self.schema()?;
-        let Self { reader, group, columns, stored, rows, selection, bytes } = self;
-        let stats = reader.groups()[group];
-        let metadata = reader.0.metadata.clone();
-        let roots = stored.iter().map(|&column| column as usize);
-        let projection = ProjectionMask::roots(metadata.parquet_schema(), roots);
-        let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, metadata)
-            .with_row_groups(vec![group])
-            .with_projection(projection)
-            .with_batch_size(batch_rows)
-            // A mask would decode the pages that were not fetched.
-            .with_row_selection_policy(RowSelectionPolicy::Selectors);
-        if let Some(selection) = selection {
-            builder = builder.with_row_selection(selection);
-        }
-        let batches = builder.build().map_err(|error| reader.damaged(error))?;
-        let selected: Option<Vec<u32>> = rows.map(|rows| rows.set_indices_u32().collect());
-        let mut done = 0;
-        Ok(batches.map(move |batch| {
-            let batch = batch.map_err(|error| reader.damaged(error))?;
-            let range = done..done + batch.num_rows();
-            done = range.end;
-            let offset = |row: usize| stats.first_offset + row as i64;
-            let arrays = columns.iter().map(|column| -> ArrayRef {
-                match (stored.binary_search(column), &selected) {
-                    (Ok(index), _) => batch.column(index).clone(),
-                    (_, None) => Arc::new(Int64Array::from_iter_values(range.clone().map(offset))),
-                    (_, Some(rows)) => Arc::new(Int64Array::from_iter_values(
-                        rows[range.clone()].iter().map(|&row| offset(row as usize)),
-                    )),
-                }
-            });
-            let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-            Ok(RecordBatch::try_new_with_options(schema.clone(), arrays.collect(), &options)?)
-        }))
-    }
-
-    /// Copies a whole row group into another file, still compressed.
-    pub(super) fn append_to(
-        self,
-        writer: &mut SerializedRowGroupWriter<'_, Vec<u8>>,
-    ) -> ParquetResult<Stats> {
-        let stats = self.reader.groups()[self.group];
-        let columns = self.reader.0.metadata.metadata().row_group(self.group).columns();
-        for (leaf, metadata) in columns.iter().enumerate() {
-            let column = ColumnCloseResult {
-                bytes_written: metadata.compressed_size() as u64,
-                rows_written: stats.records,
-                metadata: metadata.clone(),
-                bloom_filter: None,
-                column_index: None,
-                offset_index: self.reader.pages(self.group, leaf).cloned(),
-            };
-            writer.append_column(&self.bytes, column)?;
-        }
-        Ok(stats)
-    }
-}
-
-/// Parts of a file, each at its position, in order.
-struct Sparse(Vec<(u64, Bytes)>);
-
-impl Sparse {
-    fn rest(&self, start: u64, at_least: usize) -> ParquetResult<Bytes> {
-        let parts = &self.0[..self.0.partition_point(|(at, _)| *at <= start)];
-        parts
-            .last()
-            .map(|(at, bytes)| ((start - at) as usize, bytes))
-            .filter(|(skip, bytes)| skip + at_least <= bytes.len())
-            .map(|(skip, bytes)| bytes.slice(skip..))
-            .ok_or_else(|| ParquetError::General(format!("byte {start} lies outside its pages")))
-    }
-}
-
-impl Length for Sparse {
-    fn len(&self) -> u64 {
-        self.0.last().map_or(0, |(at, bytes)| at + bytes.len() as u64)
-    }
-}
-
-impl ChunkReader for Sparse {
-    type T = bytes::buf::Reader<Bytes>;
-
-    fn get_read(&self, start: u64) -> ParquetResult<Self::T> {
-        Ok(self.rest(start, 0)?.reader())
-    }
-
-    fn get_bytes(&self, start: u64, length: usize) -> ParquetResult<Bytes> {
-        Ok(self.rest(start, length)?.slice(..length))
-    }
 }

@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, BinaryViewArray, ListArray, RecordBatch, TimestampMillisecondArray,
+    Array, ArrayRef, AsArray, BinaryViewArray, ListArray, RecordBatch, StructArray,
+    TimestampMillisecondArray, new_empty_array,
 };
-use datafusion::arrow::buffer::ScalarBuffer;
+use datafusion::arrow::buffer::{OffsetBuffer, ScalarBuffer};
 use datafusion::arrow::datatypes::{
     DataType, Field, Fields, Int64Type, Schema, SchemaRef, TimeUnit, TimestampMillisecondType,
 };
@@ -61,6 +62,24 @@ pub(crate) fn record_schema() -> SchemaRef {
 pub(crate) fn header_fields() -> Fields {
     vec![Field::new("key", DataType::Utf8, false), Field::new("value", DataType::Binary, true)]
         .into()
+}
+
+/// A column of headers from their names and values, and where each record's end.
+pub(crate) fn header_list(
+    bounds: OffsetBuffer<i32>,
+    names: ArrayRef,
+    values: ArrayRef,
+) -> crate::Result<ArrayRef> {
+    let entries = StructArray::try_new(header_fields(), vec![names, values], None)?;
+    let item = Arc::new(Field::new_list_field(entries.data_type().clone(), true));
+    Ok(Arc::new(ListArray::try_new(item, bounds, Arc::new(entries), None)?))
+}
+
+/// The headers of records that have none.
+pub(crate) fn no_headers(rows: usize) -> ArrayRef {
+    let item = Arc::new(Field::new_list_field(DataType::Struct(header_fields()), true));
+    let entries = new_empty_array(item.data_type());
+    Arc::new(ListArray::new(item, OffsetBuffer::new_zeroed(rows), entries, None))
 }
 
 /// A column of instants, from epoch milliseconds.

@@ -59,6 +59,8 @@ pub(crate) struct SegmentWriter {
     last_offset: Option<i64>,
     encoding: VecDeque<SpawnedTask<Result<Group>>>,
     open: Option<Open>,
+    /// The last segment becomes durable while the next is encoded.
+    finishing: Option<SpawnedTask<Result<()>>>,
     segments: Vec<Segment>,
 }
 
@@ -81,6 +83,7 @@ impl SegmentWriter {
             last_offset: None,
             encoding: VecDeque::new(),
             open: None,
+            finishing: None,
             segments: Vec::new(),
         }
     }
@@ -139,7 +142,15 @@ impl SegmentWriter {
     /// The segments that were written, all of them durable.
     pub async fn finish(mut self) -> Result<Vec<Segment>> {
         self.cut().await?;
+        self.settle().await?;
         Ok(self.segments)
+    }
+
+    async fn settle(&mut self) -> Result<()> {
+        match self.finishing.take() {
+            Some(task) => task.await?,
+            None => Ok(()),
+        }
     }
 
     fn advance(&mut self, offsets: &[i64]) -> Result<()> {
@@ -210,7 +221,8 @@ impl SegmentWriter {
             stats: index.iter().map(|group| group.stats).fold(Stats::default(), Stats::then),
         });
         upload.write(footer).await?;
-        upload.finish().await?;
+        self.settle().await?;
+        self.finishing = Some(SpawnedTask::spawn(upload.finish()));
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Runs a program's statements over a view, each on the result of the one before.
 
+mod buckets;
 mod insert;
 mod merge;
 mod remove;
@@ -15,7 +16,8 @@ use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::LogicalPlan;
 use futures::{StreamExt, TryStreamExt};
 
-use super::program::{Kind, MESSAGES, Program, Statement};
+use super::program::{MESSAGES, Program};
+use super::statement::{Kind, Statement};
 use crate::Result;
 use crate::log::segment::Column;
 use crate::sql::view::{Part, Run, View};

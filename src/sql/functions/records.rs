@@ -4,15 +4,14 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{
     Array, ArrayRef, AsArray, BinaryBuilder, BinaryViewArray, Int64Array, ListArray, StringBuilder,
-    StructArray,
 };
 use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::compute::cast;
-use datafusion::arrow::datatypes::{DataType, Field, Int64Type, TimeUnit};
+use datafusion::arrow::datatypes::{DataType, Int64Type, TimeUnit};
 use datafusion::logical_expr::ScalarUDF;
 
 use super::{Function, Returns, at, bytes_of};
-use crate::log::segment::{Column, header_fields, record_schema};
+use crate::log::segment::{Column, header_list, record_schema};
 use crate::{Error, Result};
 
 pub(super) static ALL: [&Function; 3] = [&HEADER, &SET_HEADER, &BUCKET];
@@ -93,18 +92,11 @@ fn edit_headers<'a>(
             lengths[row] += 1;
         }
     }
-    let entries = StructArray::try_new(
-        header_fields(),
-        vec![Arc::new(names.finish()), Arc::new(values.finish())],
-        None,
-    )?;
-    let item = Arc::new(Field::new_list_field(entries.data_type().clone(), true));
-    Ok(Arc::new(ListArray::try_new(
-        item,
+    header_list(
         OffsetBuffer::from_lengths(lengths),
-        Arc::new(entries),
-        None,
-    )?))
+        Arc::new(names.finish()),
+        Arc::new(values.finish()),
+    )
 }
 
 /// Headers in the form that segments store, without any of that name. NULL becomes none.

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use super::number::Number;
+use super::shape::place_in;
 use super::{elements, members, trim, unquote, write_string};
 
 /// An object's members in their order. Of a repeated name, the last value counts.
@@ -142,9 +143,9 @@ pub(crate) fn set(object: &[u8], path: &str, value: &[u8], out: &mut Vec<u8>) ->
     .then_some(())?;
     let end = match whole.or(parent) {
         Some(old) => {
-            let start = old.as_ptr().addr() - object.as_ptr().addr();
-            out.extend_from_slice(&object[..start]);
-            start + old.len()
+            let place = place_in(object, old);
+            out.extend_from_slice(&object[..place.start]);
+            place.end
         }
         None => {
             out.extend_from_slice(&object[..object.len() - 1]);

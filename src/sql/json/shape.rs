@@ -23,6 +23,7 @@ pub(crate) struct Shape {
     wanted: Vec<Option<(Place, Place, bool)>>,
     /// Whether the text that matched last has only scalars without escapes between its pieces.
     plain: bool,
+    misses: usize,
 }
 
 /// A piece, and a distance from its start.
@@ -62,7 +63,7 @@ impl Piece {
     }
 }
 
-fn place_in(text: &[u8], part: &[u8]) -> Range<usize> {
+pub(super) fn place_in(text: &[u8], part: &[u8]) -> Range<usize> {
     let start = part.as_ptr().addr() - text.as_ptr().addr();
     start..start + part.len()
 }
@@ -76,12 +77,19 @@ fn leaves<'a>(object: &'a [u8], depth: usize, found: &mut Vec<&'a [u8]>) {
 }
 
 impl Shape {
-    /// The shape of a valid object. `wanted` are slices of it: the values of some of its members.
-    pub fn learn(object: &[u8], wanted: &[Option<&[u8]>]) -> Self {
+    /// Counts an object that did not match, and says whether to learn its shape. Where objects keep
+    /// changing theirs, that soon all but stops.
+    pub fn is_due(&mut self) -> bool {
+        self.misses += 1;
+        self.misses.is_power_of_two()
+    }
+
+    /// Takes the shape of a valid object. `wanted` are slices of it: names and values of its members.
+    pub fn learn(&mut self, object: &[u8], wanted: &[Option<&[u8]>]) {
         let mut values = Vec::new();
         leaves(trim(object), 1, &mut values);
         if values.len() >= MAX_PIECES {
-            return Self::default();
+            return self.pieces.clear();
         }
         let values: Vec<_> = values.into_iter().map(|value| place_in(object, value)).collect();
         let starts: Vec<_> = [0].into_iter().chain(values.iter().map(|value| value.end)).collect();
@@ -98,7 +106,7 @@ impl Shape {
             (place(start), place(end), form == value)
         };
         let wanted = wanted.iter().map(|value| value.map(member)).collect();
-        Self { pieces, starts, wanted, plain: false }
+        (self.pieces, self.starts, self.wanted) = (pieces, starts, wanted);
     }
 
     #[inline(always)]
@@ -144,7 +152,8 @@ mod tests {
     #[test]
     fn a_match_reads_as_the_scanner_does() {
         let sample = br#"{"a name that is long": 1, "a":{"x":"text","y":{},"z":-1.5},"b":[2]} "#;
-        let mut shape = Shape::learn(sample, &[member_a(sample)]);
+        let mut shape = Shape::default();
+        shape.learn(sample, &[member_a(sample)]);
         let (mut random, mut matched) = (fastrand::Rng::with_seed(1), 0);
         let scraps = ["1", "\"", "\\u0041", " ", "}", ",", "{\"z\":1,\"x\":2}", "null", "a", ""];
         for _ in 0..20_000 {

@@ -1,0 +1,131 @@
+//! Deals a merge's rows, which come in any order, to the runs that they belong in.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use datafusion::arrow::compute::{filter_record_batch, is_not_null};
+use datafusion::arrow::datatypes::{Field, Int64Type, Schema, SchemaRef};
+use datafusion::arrow::row::{RowConverter, SortField};
+use datafusion::execution::SendableRecordBatchStream;
+use futures::TryStreamExt;
+use parking_lot::Mutex;
+
+use super::survivors::Directory;
+use crate::log::segment::record_schema;
+use crate::policy::select::Merge;
+use crate::sql::functions::{encoded, without_header};
+use crate::sql::spill::{Extent, Shelf};
+use crate::sql::view::Run;
+use crate::{Error, Result};
+
+/// The result's rows by run, each as its length and then its bytes in Arrow's row format.
+pub(super) struct Buckets {
+    pub shape: Merge,
+    schema: SchemaRef,
+    format: RowConverter,
+    directory: Directory,
+    buckets: Vec<Mutex<(Vec<u8>, Vec<Extent>)>>,
+    pub shelf: Arc<Shelf>,
+}
+
+impl Buckets {
+    pub fn new(
+        result: &Schema,
+        shape: &Merge,
+        runs: &[(usize, Run)],
+        shelf: Arc<Shelf>,
+    ) -> Result<Self> {
+        let fields = result.fields().iter().map(|field| {
+            let stored = record_schema()
+                .field_with_name(field.name())
+                .map(|stored| stored.data_type().clone());
+            Field::new(field.name(), stored.unwrap_or_else(|_| field.data_type().clone()), true)
+        });
+        let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+        let format = RowConverter::new(
+            schema.fields().iter().map(|f| SortField::new(f.data_type().clone())).collect(),
+        )?;
+        let buckets = runs.iter().map(|_| Mutex::default()).collect();
+        Ok(Self {
+            shape: shape.clone(),
+            schema,
+            format,
+            directory: Directory::new(runs),
+            buckets,
+            shelf,
+        })
+    }
+
+    pub async fn fill(self: Arc<Self>, mut batches: SendableRecordBatchStream) -> Result<()> {
+        while let Some(mut batch) = batches.try_next().await? {
+            if batch.column(0).null_count() > 0 {
+                if !self.shape.implicit_offsets {
+                    return Err(Error::sql(
+                        "it returns a row whose offset is NULL; nothing was changed",
+                    ));
+                }
+                batch = filter_record_batch(&batch, &is_not_null(batch.column(0))?)?;
+            }
+            let columns =
+                self.schema.fields().iter().zip(batch.columns()).map(|(field, column)| match field
+                    .name()
+                    .as_str()
+                {
+                    "key" | "value" => Ok(Arc::new(encoded(column)?) as ArrayRef),
+                    "headers" => without_header(column, None),
+                    _ => Ok(column.clone()),
+                });
+            let rows = self.format.convert_columns(&columns.collect::<Result<Vec<_>>>()?)?;
+            for (row, &offset) in
+                rows.iter().zip(batch.column(0).as_primitive::<Int64Type>().values())
+            {
+                self.add(self.directory.find(offset)?, row.data())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&self, run: usize, row: &[u8]) -> Result<()> {
+        let (bytes, spilled) = &mut *self.buckets[run].lock();
+        let needed = 4 + row.len();
+        if bytes.capacity() - bytes.len() < needed {
+            let more = needed.max(bytes.capacity() / 2).max(1024);
+            if self.shelf.memory.try_grow(more).is_err() {
+                spilled.push(self.shelf.file.write(bytes)?);
+                bytes.clear();
+            }
+            if bytes.capacity() - bytes.len() < needed {
+                bytes.reserve_exact(bytes.capacity() - bytes.len() + more);
+            }
+        }
+        bytes.extend((row.len() as u32).to_le_bytes());
+        bytes.extend_from_slice(row);
+        Ok(())
+    }
+
+    /// A run's rows, in offset order.
+    pub fn take(&self, run: usize) -> Result<RecordBatch> {
+        let (mut bytes, spilled) = std::mem::take(&mut *self.buckets[run].lock());
+        self.shelf.release(bytes.capacity());
+        for extent in spilled {
+            let start = bytes.len();
+            bytes.resize(start + extent.bytes, 0);
+            self.shelf.file.read(extent, &mut bytes[start..])?;
+        }
+        let mut rest = &bytes[..];
+        let rows = std::iter::from_fn(|| {
+            let (length, after) = rest.split_first_chunk()?;
+            rest = after;
+            let row = rest.split_off(..u32::from_le_bytes(*length) as usize)?;
+            // The format sorts as bytes, and starts with a validity byte and the offset.
+            Some((u64::from_be_bytes(*row.get(1..)?.first_chunk()?), row))
+        });
+        let mut rows: Vec<_> = rows.collect();
+        rows.sort_unstable_by_key(|&(offset, _)| offset);
+        let parser = self.format.parser();
+        Ok(RecordBatch::try_new(
+            self.schema.clone(),
+            self.format.convert_rows(rows.iter().map(|(_, row)| parser.parse(row)))?,
+        )?)
+    }
+}

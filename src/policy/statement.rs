@@ -1,0 +1,134 @@
+//! One planned statement, and what can be said of it without running it.
+
+use std::collections::BTreeSet;
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::logical_expr::{Distinct, Expr, LogicalPlan};
+
+use super::select::Merge;
+use crate::Result;
+use crate::sql::body::Body;
+use crate::sql::{Engine, table_scans};
+
+pub(crate) struct Statement {
+    /// Counted from 1.
+    pub number: usize,
+    pub line: u64,
+    pub(super) kind: Kind,
+    /// As it was written, for the checks that are about the text.
+    pub(super) written: LogicalPlan,
+    /// Optimized. That of a keep or a delete gives offsets alone.
+    pub(super) plan: LogicalPlan,
+    pub(super) body: Body,
+    pub(super) words: BTreeSet<String>,
+}
+
+pub(super) enum Kind {
+    Keep,
+    Merge(Merge),
+    Delete,
+    Insert,
+}
+
+impl Statement {
+    pub fn kind(&self) -> &'static str {
+        match self.kind {
+            Kind::Keep => "keep",
+            Kind::Merge(_) => "merge",
+            Kind::Delete => "delete",
+            Kind::Insert => "insert",
+        }
+    }
+
+    /// Whether it is a keep or a merge.
+    pub fn cleans(&self) -> bool {
+        matches!(self.kind, Kind::Keep | Kind::Merge(_))
+    }
+
+    pub(super) fn mentions(&self, words: &[&str]) -> bool {
+        words.iter().any(|word| self.words.contains(*word))
+    }
+
+    pub(super) fn reads_the_clock(&self) -> bool {
+        self.mentions(&["now", "ago", "current_timestamp", "current_date", "current_time", "today"])
+    }
+
+    /// Whether it waits for readers, as the purge of deletion markers does.
+    pub(super) fn purges(&self) -> bool {
+        self.mentions(&["cleaned_at", "cursors"])
+    }
+
+    /// Whether it deletes by age or size, whatever a record holds.
+    pub(super) fn is_retention(&self) -> bool {
+        matches!(self.kind, Kind::Delete)
+            && self.mentions(&["timestamp", "appended_at", "segments"])
+            && !self.mentions(&["key", "value", "body", "headers", "cleaned_at"])
+    }
+
+    pub(super) fn groups_by_key(&self) -> bool {
+        has_node(&self.written, |node| {
+            let groups = match node {
+                LogicalPlan::Aggregate(aggregate) => aggregate.group_expr.clone(),
+                LogicalPlan::Distinct(Distinct::On(on)) => on.on_expr.clone(),
+                LogicalPlan::Window(window) => {
+                    let calls =
+                        window.window_expr.iter().map(|call| call.clone().unalias_nested().data);
+                    calls
+                        .flat_map(|call| {
+                            if let Expr::WindowFunction(call) = call {
+                                call.params.partition_by
+                            } else {
+                                Vec::new()
+                            }
+                        })
+                        .collect()
+                }
+                _ => Vec::new(),
+            };
+            groups.iter().flat_map(Expr::column_refs).any(|column| column.name == "key")
+        })
+    }
+
+    /// How it runs, in a few words.
+    pub fn path(&self) -> Result<String> {
+        let plan = Engine::with_folds(self.plan.clone())?;
+        let has = |test: fn(&LogicalPlan) -> bool| has_node(&plan, test);
+        let scans = table_scans(&plan)?;
+        let values = scans.iter().any(|scan| {
+            ["value", "body"]
+                .iter()
+                .any(|name| scan.projected_schema.has_column_with_unqualified_name(name))
+        });
+        let method = match () {
+            () if scans.is_empty() => return Ok("nothing to read".into()),
+            () if self.is_retention() => {
+                return Ok("statistics, then only the segments that they leave open".into());
+            }
+            () if has(|node| matches!(node, LogicalPlan::Window(_) | LogicalPlan::Sort(_))) => {
+                "general SQL with a sort"
+            }
+            () if has(|node| matches!(node, LogicalPlan::Join(_))) => "general SQL with a join",
+            () if has(|node| matches!(node, LogicalPlan::Extension(_))) => {
+                "fast path: one hash pass"
+            }
+            () if matches!(self.kind, Kind::Delete) => "statistics, then a filter",
+            () if has(|node| matches!(node, LogicalPlan::Aggregate(_))) => {
+                "general SQL with a hash aggregate"
+            }
+            () => "a filter",
+        };
+        let fields: Vec<_> = self.body.reads.iter().map(|read| read.path.join(".")).collect();
+        Ok(match () {
+            () if !fields.is_empty() => format!("{method}, parsing {}", fields.join(", ")),
+            () if values || self.body.parses => format!("{method}, reading values"),
+            () => format!("{method}, without values"),
+        })
+    }
+}
+
+fn has_node(plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> bool {
+    let stop = |node: &LogicalPlan| {
+        Ok(if test(node) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    };
+    matches!(plan.apply_with_subqueries(stop), Ok(TreeNodeRecursion::Stop))
+}
