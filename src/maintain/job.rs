@@ -152,8 +152,9 @@ async fn was_overtaken(topic: &Topic, began: &Snapshot, error: &Error) -> bool {
     if error.kind() != ErrorKind::NotFound {
         return error.kind() == ErrorKind::Conflict;
     }
-    match topic.snapshot(began.partition()).await {
-        Ok(now) => !now.segments().starts_with(began.segments()),
-        Err(error) => error.kind() == ErrorKind::NotFound,
+    match topic.begin(began.partition()).await {
+        Ok((_, now)) => !now.segments().starts_with(began.segments()),
+        // If the store cannot say now, damage will show again in the next round.
+        Err(error) => error.kind() == ErrorKind::NotFound || error.is_retryable(),
     }
 }
