@@ -108,7 +108,8 @@ fn read(path: &str) -> Result<String> {
     }
     // A byte-order mark overrides UTF-8, and is dropped.
     match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) => Ok(text.replace("\r\n", "\n")),
+        // Only a line feed ends a comment.
+        (text, _, false) => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
         _ => Err(Error::invalid(format!("policy {path:?} is not UTF-8 text; save it as UTF-8"))),
     }
 }

@@ -6,15 +6,16 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::{FieldRef, SchemaRef};
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::Column;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::physical_plan::execute_stream;
 use futures::{Stream, StreamExt};
 
-use super::functions::internal;
-use super::{Engine, Sources, body, table_scans};
+use super::functions::{BodyField, internal};
+use super::{Engine, Sources, body, messages_of, table_scans};
 use crate::Result;
 
 /// A stream of the batches of a result. Dropping it cancels the work.
@@ -49,14 +50,26 @@ impl Engine {
     /// makes two alike: `sum(flights.body->n)` becomes `sum(body->n)`.
     fn with_short_names(plan: LogicalPlan) -> Result<LogicalPlan> {
         let [scan] = &table_scans(&plan)?[..] else { return Ok(plan) };
-        let (table, columns) = (&scan.table_name, plan.schema().columns());
-        let shorten = |name: String, field: &FieldRef| {
-            name.replace(&format!("{table}.{}", field.name()), field.name())
+        let (columns, scan_plan) = (plan.schema().columns(), LogicalPlan::TableScan(scan.clone()));
+        let fields =
+            scan.projected_schema.fields().iter().map(|field| {
+                (format!("{}.{}", scan.table_name, field.name()), field.name().clone())
+            });
+        // Inside another call, DataFusion names a field by its function.
+        let reads = messages_of(&scan_plan).into_iter().flat_map(|(_, body)| &body.reads);
+        let reads = reads.map(|read| {
+            (
+                format!("{}(body)", BodyField::name_of(read)),
+                format!("body->{}", read.path.join("->")),
+            )
+        });
+        let spellings: Vec<_> = fields.chain(reads).collect();
+        let shorten = |column: &Column| {
+            spellings
+                .iter()
+                .fold(column.name.clone(), |name, (long, short)| name.replace(long, short))
         };
-        let names: Vec<_> = columns
-            .iter()
-            .map(|column| scan.projected_schema.fields().iter().fold(column.name.clone(), shorten))
-            .collect();
+        let names: Vec<_> = columns.iter().map(shorten).collect();
         if names.iter().eq(columns.iter().map(|column| &column.name))
             || BTreeSet::from_iter(&names).len() < names.len()
         {

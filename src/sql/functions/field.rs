@@ -22,8 +22,12 @@ pub(crate) struct BodyField {
 }
 
 impl BodyField {
+    pub fn name_of(read: &Read) -> String {
+        format!("field[{}]", read.describe())
+    }
+
     pub fn call(source: &str, read: Read, body: Expr) -> Expr {
-        let name = format!("field[{}]", read.describe());
+        let name = Self::name_of(&read);
         Arc::new(ScalarUDF::new_from_impl(Self { source: source.into(), read, name }))
             .call(vec![body])
     }
