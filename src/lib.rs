@@ -35,6 +35,8 @@
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used))]
 
+#[cfg(all(feature = "cluster", feature = "cli"))]
+mod cluster;
 mod compact;
 mod error;
 mod formats;

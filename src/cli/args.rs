@@ -7,8 +7,8 @@ use futures::future::LocalBoxFuture;
 use super::failure::Outcome;
 use super::signals::OnSignal;
 use super::{
-    Context, append, checkpoint, compact, cursor, demo, fetch, maintain, output, partition, policy,
-    query, shell, topic, units,
+    Context, append, checkpoint, cluster, compact, cursor, demo, fetch, maintain, output,
+    partition, policy, query, shell, topic, units,
 };
 
 /// Keeps Kafka-style topics as Parquet segments, and compacts them with SQL
@@ -87,6 +87,9 @@ pub(super) enum Command {
     /// Copy topics from and to Kafka
     #[cfg(feature = "kafka")]
     Kafka(super::kafka::Args),
+    /// Run the servers of a cluster, for partitions and queries that outgrow one machine
+    #[command(subcommand)]
+    Cluster(cluster::Command),
     /// Print a completion script for a shell
     #[command(after_help = "Examples:
   lithify completions bash > ~/.local/share/bash-completion/completions/lithify
@@ -120,6 +123,7 @@ impl Command {
             Self::Verify(command) => command.run(context).boxed_local(),
             #[cfg(feature = "kafka")]
             Self::Kafka(args) => super::kafka::run(args, context).boxed_local(),
+            Self::Cluster(command) => command.run(context).boxed_local(),
             Self::Completions { shell } => async move { completions(shell) }.boxed_local(),
         }
     }
@@ -149,7 +153,7 @@ impl Command {
     /// Whether the command is left to run alone, with its log as the account of what it did.
     pub(super) fn is_daemon(&self) -> bool {
         match self {
-            Self::Maintain(_) => true,
+            Self::Maintain(_) | Self::Cluster(_) => true,
             #[cfg(feature = "kafka")]
             Self::Kafka(_) => true,
             _ => false,

@@ -28,6 +28,9 @@ pub(super) struct Compact {
     /// Try this policy instead of the topic's own
     #[arg(long, value_name = "P", requires = "dry_run")]
     policy: Option<String>,
+    /// Run on the executors of this `lithify cluster scheduler`
+    #[arg(long, value_name = "URL")]
+    cluster: Option<String>,
 }
 
 /// Pause compaction, and put back what each partition's last pass replaced
@@ -42,12 +45,12 @@ pub(super) struct Undo {
 
 impl Compact {
     pub(super) async fn run(self, context: &Context) -> Outcome {
-        let Self { topic, partition, dry_run, policy } = self;
+        let Self { topic, partition, dry_run, policy, cluster } = self;
         let topic = context.store.topic(&topic).await?;
         let policy = policy.as_deref().map(Policy::load).transpose()?;
         let progress = Progress::reading("compacting", &topic, partition).await;
         let report = topic
-            .compact(CompactOptions { partition, dry_run, policy, unless_paused: false })
+            .compact(CompactOptions { partition, dry_run, policy, cluster, unless_paused: false })
             .await?;
         drop(progress);
         context.report(&report, &report)

@@ -54,20 +54,25 @@ pub(super) async fn run(topic: &Topic, only: Option<i32>, context: &Context) -> 
         });
     }
     let (config, policy) = (topic.config(), topic::policy_name(topic));
+    let functions =
+        config.policy.as_ref().map(|policy| policy.functions().clone()).unwrap_or_default();
     if context.json {
         return output::emit_json(&json!({
             "name": topic.name(),
             "policy": policy,
             "policy_text": config.policy.as_ref().map(|policy| &policy.text),
-            "schema": config.schema,
+            "functions": functions,
+        "schema": config.schema,
             "settings": topic.settings(),
             "partitions": partitions,
         }));
     }
+    let code = functions.iter().map(|(name, hash)| format!("\n        {name} from module {hash}"));
     output::print(format_args!(
-        "topic   {}\npolicy  {}\nschema  {}\n\n",
+        "topic   {}\npolicy  {}{}\nschema  {}\n\n",
         topic.name(),
         policy.unwrap_or("none: it keeps everything"),
+        code.collect::<String>(),
         config.schema.as_deref().unwrap_or("none"),
     ))?;
     settings(topic.settings()).print()?;

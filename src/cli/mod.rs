@@ -7,6 +7,7 @@
 mod append;
 mod args;
 mod checkpoint;
+mod cluster;
 mod compact;
 mod cursor;
 mod demo;
@@ -106,22 +107,30 @@ fn run(Cli { global, command }: Cli, stop: CancellationToken) -> Outcome {
                 .into(),
         ));
     }
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    if let Some(threads) = global.threads {
-        builder.worker_threads(threads.into());
-    }
-    let runtime = builder.thread_stack_size(STACK_BYTES).enable_all().build()?;
+    let runtime = runtime(global.threads)?;
     let outcome = runtime.block_on(async {
         let context = Context::open(global, stop)?;
         if command.on_signal() == OnSignal::Finish {
             return command.run(&context).await;
         }
         let outcome = context.stop.run_until_cancelled(command.run(&context)).await;
+        if outcome.is_none() {
+            // Time to call off uploads, and jobs on a cluster.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
         outcome.unwrap_or(Err(Failure::Interrupted))
     });
     // Dropping the tasks removes their temporary files. A thread that reads stdin may never return.
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome
+}
+
+fn runtime(threads: Option<u16>) -> std::io::Result<tokio::runtime::Runtime> {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    if let Some(threads) = threads {
+        builder.worker_threads(threads.into());
+    }
+    builder.thread_stack_size(STACK_BYTES).enable_all().build()
 }
 
 fn start_logging(cli: &Cli) {

@@ -24,7 +24,7 @@ pub(super) struct Query {
     layout: Layout,
 }
 
-/// What the names in a statement refer to.
+/// What the names in a statement refer to, and where it runs.
 #[derive(clap::Args)]
 pub(super) struct Scope {
     /// Make messages, state, segments and cursors this topic's
@@ -33,6 +33,9 @@ pub(super) struct Scope {
     /// Read this checkpoint instead of the present log
     #[arg(long, value_name = "CHECKPOINT")]
     at: Option<String>,
+    /// Run on the executors of this `lithify cluster scheduler`
+    #[arg(long, value_name = "URL")]
+    cluster: Option<String>,
 }
 
 /// Write a topic's state, its log or a query as Parquet, whole or not at all
@@ -59,11 +62,18 @@ pub(super) struct Export {
     /// Write a directory of files of at most this size [default for a directory: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     file_size: Option<u64>,
+    /// Run on the executors of this `lithify cluster scheduler`
+    #[arg(long, value_name = "URL")]
+    cluster: Option<String>,
 }
 
 impl Scope {
     pub(super) async fn query(&self, sql: &str, context: &Context) -> Outcome<Rows> {
-        let options = QueryOptions { topic: self.topic.clone(), at: self.at.clone() };
+        let options = QueryOptions {
+            topic: self.topic.clone(),
+            at: self.at.clone(),
+            cluster: self.cluster.clone(),
+        };
         Ok(context.store.query(sql, options).await?)
     }
 }
@@ -77,15 +87,16 @@ impl Query {
 
 impl Export {
     pub(super) async fn run(self, context: &Context) -> Outcome {
-        let Self { topic: name, to, log, query, at, file_size } = self;
+        let Self { topic: name, to, log, query, at, file_size, cluster } = self;
         let topic = context.store.topic(&name).await?;
         let progress = Progress::reading("exporting", &topic, None).await;
         let (rows, of) = match query {
-            Some(sql) => {
-                (Scope { topic: Some(name), at: at.clone() }.query(&sql, context).await?, sql)
-            }
-            None if log => (topic.records(at.as_deref()).await?, "log".into()),
-            None => (topic.state(at.as_deref()).await?, "state".into()),
+            Some(sql) => (
+                Scope { topic: Some(name), at: at.clone(), cluster }.query(&sql, context).await?,
+                sql,
+            ),
+            None if log => (topic.records(at.as_deref(), cluster.as_deref()).await?, "log".into()),
+            None => (topic.state_on(at.as_deref(), cluster.as_deref()).await?, "state".into()),
         };
         let threads = context.store.threads();
         let options = ExportOptions { file_bytes: file_size, threads, of, checkpoint: at };

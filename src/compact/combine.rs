@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use super::rewrite::{changes, stretches, write};
 use crate::Result;
 use crate::log::segment::Segment;
-use crate::log::{Pass, Snapshot, Topic};
+use crate::log::{Destination, Pass, Snapshot, Topic};
 
 /// Fewer than this are not worth a commit.
 const FEWEST: usize = 8;
@@ -14,7 +15,9 @@ impl Topic {
     /// record is rewritten only as often as its segment can double.
     fn combinable(&self, snapshot: &Snapshot) -> Vec<Range<usize>> {
         let undo = snapshot.undo_span(self.store().now(), self.settings());
-        let is_small = |segment: &Segment| segment.bytes < self.settings().segment_bytes() / 2;
+        let target =
+            Destination::replacing(snapshot, self.settings(), snapshot.bytes()).segment_bytes(0);
+        let is_small = |segment: &Segment| segment.bytes < target / 2;
         let joinable = |a: &Segment, b: &Segment| {
             is_small(a)
                 && is_small(b)
@@ -51,7 +54,9 @@ impl Topic {
             .into_iter()
             .flatten()
             .for_each(|part| view.parts[part].edited = true);
-        let pass = Pass { now, housekeeping: true, ..topic.rewrite(&snapshot, &view).await? };
+        let destination = Destination::replacing(&snapshot, topic.settings(), snapshot.bytes());
+        let written = write(topic.store(), &destination, stretches(&view).await?).await?;
+        let pass = Pass { now, housekeeping: true, ..changes(&view, written).await? };
         topic.commit_pass(&snapshot, pass).await
     }
 }

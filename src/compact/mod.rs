@@ -1,13 +1,17 @@
 //! One pass over a partition: apply the policy to a snapshot, write what changed, and commit.
 
 mod combine;
+#[cfg(feature = "cluster")]
+mod remote;
 mod report;
 mod rewrite;
 mod why;
 
 pub use self::report::Report;
-use crate::log::{Pass, Snapshot, Topic, TopicConfig};
+use crate::log::segment::Segment;
+use crate::log::{Destination, Pass, Snapshot, Topic, TopicConfig};
 use crate::policy::{Mode, Policy, Program};
+use crate::sql::Engine;
 use crate::sql::view::View;
 use crate::{Error, ErrorKind, Result};
 
@@ -29,6 +33,9 @@ pub struct CompactOptions {
     pub policy: Option<Policy>,
     /// Do nothing while `compaction.paused` is set.
     pub unless_paused: bool,
+    /// The URL of a `lithify cluster scheduler`, whose executors then read and write the segments.
+    /// It needs the cargo feature `cluster`, and a store from [`Store::open`](crate::Store::open).
+    pub cluster: Option<String>,
 }
 
 /// The program of the last partition, with the configuration that it was planned under.
@@ -103,24 +110,29 @@ impl Topic {
                 let policy =
                     options.policy.as_ref().map(Policy::source).or(topic.config().policy.clone());
                 let config = TopicConfig { policy, ..topic.config().clone() };
-                none.insert((
-                    topic.clone(),
-                    Program::new(topic.store(), &config, topic.settings(), now)?,
-                ))
+                let (store, setting) = (topic.store(), |name: &str| topic.settings().get(name));
+                let engine =
+                    Engine::new(store, now)?.on_cluster(options.cluster.as_deref(), store)?;
+                none.insert((topic.clone(), Program::on(engine, store, &config, &setting)?))
             }
         };
         let mut before = topic.view(&snapshot, now);
         if options.policy.as_ref().is_some_and(|policy| {
-            topic.config().policy.as_ref().is_none_or(|own| own.text != policy.text())
+            topic.config().policy.as_ref().is_none_or(|own| !own.is_same(&policy.source()))
         }) {
             // As setting it would.
             before.cleaned.clear();
+        }
+        #[cfg(feature = "cluster")]
+        if !options.dry_run {
+            program.upload_merges(&topic, &snapshot);
         }
         let applied = program.apply(before.clone(), Mode::Pass).await?;
         let mut report = Report::of(&before, &applied, options.dry_run).await?;
         if options.dry_run {
             return Ok(report);
         }
+        let written = topic.rewrite(program, &snapshot, &applied.view).await?;
         let pass = Pass {
             now,
             read: snapshot.segments().iter().map(|segment| segment.path.clone()).collect(),
@@ -128,7 +140,7 @@ impl Topic {
             cleaned_to: applied.cleaned_to,
             crossed: applied.crossed,
             cursors_past: applied.cursors_past,
-            ..topic.rewrite(&snapshot, &applied.view).await?
+            ..rewrite::changes(&applied.view, written).await?
         };
         let untouched = snapshot
             .segments()
@@ -137,6 +149,24 @@ impl Topic {
         report.bytes_after = untouched.chain(&pass.written).map(|segment| segment.bytes).sum();
         report.committed = topic.commit_pass(&snapshot, pass).await?.into();
         Ok(report)
+    }
+
+    #[cfg_attr(not(feature = "cluster"), expect(unused_variables))]
+    async fn rewrite(
+        &self,
+        program: &Program,
+        snapshot: &Snapshot,
+        view: &View,
+    ) -> Result<Vec<Segment>> {
+        let destination = Destination::replacing(snapshot, self.settings(), view.bytes());
+        let stretches = rewrite::stretches(view).await?;
+        #[cfg(feature = "cluster")]
+        if let Some(cluster) =
+            program.engine.cluster().filter(|_| crate::sql::view::Runs::can_travel(&[view]))
+        {
+            return remote::write_on(cluster, self.store(), &destination, view, stretches).await;
+        }
+        rewrite::write(self.store(), &destination, stretches).await
     }
 
     fn view(&self, snapshot: &Snapshot, now: i64) -> View {

@@ -34,9 +34,9 @@ pub struct Report {
     pub bytes_before: u64,
     /// Their size after it, which a dry run estimates from the number of records.
     pub bytes_after: u64,
-    /// Bytes read from the store.
+    /// Bytes that this process read from the store.
     pub bytes_read: u64,
-    /// Bytes written to the store.
+    /// Bytes that this process wrote to the store.
     pub bytes_written: u64,
     /// How many partitions got a new HEAD.
     pub committed: u64,
@@ -113,8 +113,8 @@ impl Report {
             segments_untouched: segments(|part| !part.edited),
             segments_rewritten: segments(|part| part.edited && part.records > 0),
             segments_dropped: segments(|part| part.records == 0),
-            bytes_before: before.parts.iter().map(Part::bytes).sum(),
-            bytes_after: applied.view.parts.iter().map(Part::bytes).sum(),
+            bytes_before: before.bytes(),
+            bytes_after: applied.view.bytes(),
             first_set_aside: set_aside
                 .first()
                 .map(|&offset| Place { partition: before.partition, offset }),

@@ -254,7 +254,7 @@ impl Topic {
             Ok::<_, Error>(task.await?)
         };
         let mut parts =
-            self.records(None).await?.map_ok(observe).try_buffered(self.store().threads());
+            self.records(None, None).await?.map_ok(observe).try_buffered(self.store().threads());
         let mut inference = Inference::default();
         while let Some(part) = parts.try_next().await? {
             inference.merge(part);

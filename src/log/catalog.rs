@@ -203,8 +203,10 @@ impl Topic {
             }
             config.incarnation.clone_from(&old.incarnation);
             config.version = old.version + 1;
-            let same_policy = config.policy.as_ref().map(|policy| &policy.text)
-                == old.policy.as_ref().map(|policy| &policy.text);
+            let same_policy = match (&config.policy, &old.policy) {
+                (Some(new), Some(old)) => new.is_same(old),
+                (new, old) => new == old,
+            };
             config.policy_version = if same_policy { old.policy_version } else { config.version };
 
             let topic = Self::new(store, name, config.clone(), defaults);

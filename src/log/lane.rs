@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::commit::{check_floor, conflict};
+use super::destination::{Destination, LEAST_BYTES};
 use super::fetch::from_offset;
 use super::head::{AppendId, Head};
 use super::segment::{Column, Records, Segment, SegmentReader, SegmentWriter, record_bytes};
@@ -125,7 +126,11 @@ impl Lane {
     async fn write_held(&mut self) -> Result<&mut Attempt> {
         let attempt = match self.attempt.take() {
             Some(attempt) => attempt,
-            None => self.target.attempt(0).await?,
+            None => {
+                self.target
+                    .attempt(0, if self.streaming { u64::MAX } else { self.held_bytes as u64 })
+                    .await?
+            }
         };
         let attempt = self.attempt.insert(attempt);
         self.held_bytes = 0;
@@ -138,11 +143,16 @@ impl Lane {
 
 impl Target {
     /// Begins to write for the present end of the log, leaving `room` offsets to other appends.
-    async fn attempt(&self, room: i64) -> Result<Attempt> {
-        let head = self.partition.open().await?.head;
-        let segment_bytes = self.topic.settings().segment_bytes();
+    /// The records have about this many bytes.
+    async fn attempt(&self, room: i64, bytes: u64) -> Result<Attempt> {
+        let revision = self.partition.open().await?;
+        // The partition's size takes its manifests to learn, and is nothing to a small append.
+        let live = if bytes < LEAST_BYTES { Vec::new() } else { revision.live().await? };
+        let (head, size) = (revision.head, live.iter().map(|segment| segment.bytes).sum());
+        let destination =
+            Destination::appending(&self.partition, head.sequence, self.topic.settings(), size);
         let new = self.earlier(&head).map_err(|error| self.locate(error))?.is_none();
-        let writer = new.then(|| self.partition.segment_writer(head.sequence, segment_bytes));
+        let writer = new.then(|| destination.writer(self.partition.store()));
         let next = head.contents.next_offset + room;
         Ok(Attempt { born: head.sequence, mode: self.mode, next, writer })
     }
@@ -219,9 +229,8 @@ impl Uploaded {
                 Err(error) if fenced == ATTEMPTS => return Err(error),
                 Err(_) => fenced += 1,
             }
-            let large = self.segments.iter().map(|segment| segment.bytes).sum::<u64>()
-                >= LARGE_BYTES
-                && overtaken_by.unsigned_abs() < range.records / 2;
+            let large =
+                self.bytes() >= LARGE_BYTES && overtaken_by.unsigned_abs() < range.records / 2;
             let patience = if large { LOSSES_IF_LARGE } else { LOSSES };
             if self.target.mode == OffsetMode::Assign && losses >= patience && overtaken_by > 0 {
                 room = (room + overtaken_by).min(1 << 32) * 4;
@@ -230,6 +239,10 @@ impl Uploaded {
             began = Instant::now();
             self.rewrite(room).await?;
         }
+    }
+
+    fn bytes(&self) -> u64 {
+        self.segments.iter().map(|segment| segment.bytes).sum()
     }
 
     fn range(&self) -> Option<AppendedRange> {
@@ -254,7 +267,7 @@ impl Uploaded {
 
     /// Writes the records again, under fresh names. The old uploads are the collector's.
     async fn rewrite(&mut self, room: i64) -> Result<()> {
-        let mut attempt = self.target.attempt(room).await?;
+        let mut attempt = self.target.attempt(room, self.bytes()).await?;
         match self.records.clone() {
             Some(batches) => {
                 for batch in batches {

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use object_store::path::Path;
 
 use super::Store;
-use super::segment::SegmentWriter;
 
 /// One partition of one incarnation, whether or not a topic still names it.
 #[derive(Clone)]
@@ -67,13 +66,6 @@ impl Partition {
         let file = path.splitn(4, '/').nth(3).filter(|_| self.owns(path))?;
         let name = |directory, extension| file.strip_prefix(directory)?.strip_suffix(extension);
         born(name("segments/", ".parquet").or_else(|| name("manifests/", ".json"))?)
-    }
-
-    pub(super) fn segment_writer(&self, born: i64, segment_bytes: u64) -> SegmentWriter {
-        let this = self.clone();
-        let name = move || this.path(&format!("segments/{}.parquet", this.fresh_name(born)));
-        let objects = self.store.objects().clone();
-        SegmentWriter::new(objects, Box::new(name), segment_bytes, self.store.threads())
     }
 }
 

@@ -6,7 +6,7 @@ use super::commit::{Revision, check_floor, check_inputs, conflict};
 use super::head::{Contents, LastPass};
 use super::lane::numbered;
 use super::segment::{Column, Records, Segment, SegmentReader};
-use super::{Snapshot, Topic, undo};
+use super::{Destination, Snapshot, Topic, undo};
 use crate::arrow::array::{AsArray, BooleanArray, RecordBatch};
 use crate::arrow::compute::filter_record_batch;
 use crate::arrow::datatypes::Int64Type;
@@ -114,8 +114,10 @@ impl Topic {
         let before = revision.head.contents.clone();
         let mut written = pass.written.clone();
         if let Some(inserts) = &pass.inserts {
-            let (born, segment_bytes) = (revision.head.sequence, self.settings().segment_bytes());
-            let mut writer = revision.partition.segment_writer(born, segment_bytes);
+            let (born, bytes) = (revision.head.sequence, live.iter().map(|s| s.bytes).sum());
+            let mut writer =
+                Destination::appending(&revision.partition, born, self.settings(), bytes)
+                    .writer(self.store());
             writer.write(numbered(inserts, before.next_offset)?).await?;
             written.extend(writer.finish().await?);
             revision.head.contents.next_offset += inserts.num_rows() as i64;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
@@ -26,7 +26,7 @@ const BUILT_IN: [(&str, Option<&str>); 11] = [
 
 const MAX_SETTING_BYTES: usize = 4096;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub(crate) enum SettingValue {
     Integer(i64),
@@ -101,6 +101,11 @@ impl Settings {
 
     pub fn integer(&self, name: &str) -> Option<i64> {
         if let SettingValue::Integer(value) = self.get(name)? { Some(value) } else { None }
+    }
+
+    /// Whether the topic or the store gives it a value.
+    pub fn is_set(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|setting| setting.source != SettingSource::BuiltIn)
     }
 
     pub fn paused(&self) -> bool {

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::commit::Revision;
 use super::head::{Checkpoint, ConfigVersion, Head};
-use super::segment::{Column, Segment, SegmentReader, SegmentWriter};
+use super::segment::{Column, Segment, SegmentReader};
 use super::store::ATTEMPTS;
 use super::{Partition, Settings, Topic, each};
 use crate::arrow::array::AsArray;
@@ -211,12 +211,6 @@ impl Topic {
         let topic = self.reload().await?;
         let snapshot = Snapshot::new(&topic, revision).await?;
         Ok((topic, snapshot))
-    }
-
-    /// A writer of segments for a pass over `snapshot`.
-    pub(crate) fn segment_writer(&self, snapshot: &Snapshot) -> SegmentWriter {
-        Partition::new(self.store(), &self.config().incarnation, snapshot.partition())
-            .segment_writer(snapshot.sequence(), self.settings().segment_bytes())
     }
 
     pub(super) async fn read_snapshots(

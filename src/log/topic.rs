@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::head::ConfigVersion;
 use super::store::Defaults;
-use super::{Partition, Settings, Store, each};
+use super::{Partition, PolicySource, Settings, Store, each};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) const MAX_PARTITIONS: i32 = 10_000;
@@ -32,12 +32,6 @@ pub(crate) struct TopicConfig {
     pub settings: BTreeMap<String, String>,
     /// Avro writer schemas, by schema id.
     pub avro: BTreeMap<String, String>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct PolicySource {
-    pub name: String,
-    pub text: String,
 }
 
 /// A partitioned, append-only log of keyed records.

@@ -72,7 +72,8 @@ impl Topic {
         from: i64,
     ) -> Result<Vec<Segment>> {
         let reader = SegmentReader::open(self.store().objects(), segment).await?;
-        let mut writer = self.segment_writer(snapshot);
+        let mut writer = super::Destination::replacing(snapshot, self.settings(), snapshot.bytes())
+            .writer(self.store());
         for (index, group) in reader.groups().iter().enumerate() {
             if group.first_offset >= from {
                 writer.copy(&reader, index).await?;

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::lease::Lease;
 use crate::arrow::array::{ArrayRef, RecordBatch, StringArray};
-use crate::log::{PolicySource, TopicConfig};
+use crate::log::TopicConfig;
 use crate::policy::Policy;
 use crate::store::Request;
 use crate::{AppendOptions, Clock, MaintainOptions, Maintainer, Store, Topic};
@@ -35,8 +35,7 @@ fn maintainer(store: &Store) -> Maintainer {
 
 /// A compacted topic with two records of one key in each partition.
 async fn dirty_topic(store: &Store, name: &str, partitions: i32) -> Topic {
-    let text = Policy::load("compact").unwrap().text().into();
-    let policy = Some(PolicySource { name: "compact".into(), text });
+    let policy = Some(Policy::load("compact").unwrap().source());
     let config = TopicConfig { partitions, policy, ..TopicConfig::default() };
     let topic = store.insert_topic(name, config).await.unwrap();
     let column: ArrayRef = Arc::new(StringArray::from(vec!["a", "a"]));

@@ -36,7 +36,7 @@ impl Embedded {
 }
 
 fn plan(topic: &Topic, table: Table) -> Result<(Catalog, LogicalPlan)> {
-    let mut catalog = Catalog::new(topic.store())?;
+    let mut catalog = Catalog::new(topic.store(), None)?;
     catalog.add("topic".into(), topic, table)?;
     let mut columns = "*".to_owned();
     if let (Table::Log, Some(schema)) = (table, &topic.config().schema) {

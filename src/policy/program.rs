@@ -23,11 +23,14 @@ pub(super) const PARTITIONS: &str = "partitions";
 
 pub(crate) struct Program {
     pub(super) store: Store,
-    pub(super) engine: Engine,
+    pub engine: Engine,
     pub(super) lag: i64,
     pub statements: Vec<Arc<Statement>>,
     /// The query of `CREATE VIEW state`.
     pub(super) view: Option<Parsed>,
+    /// Only in a pass on a cluster.
+    #[cfg(feature = "cluster")]
+    pub(super) recipe: Option<Arc<super::apply::Recipe>>,
 }
 
 /// Parses a policy with a topic's settings in place.
@@ -56,7 +59,7 @@ impl Program {
         Self::on(Engine::new(store, now)?, store, config, &|name| settings.get(name))
     }
 
-    pub(super) fn on(
+    pub fn on(
         engine: Engine,
         store: &Store,
         config: &TopicConfig,
@@ -67,11 +70,21 @@ impl Program {
         } else {
             0
         };
-        let mut program =
-            Self { store: store.clone(), engine, lag, statements: Vec::new(), view: None };
+        let statements = parse(config, settings)?;
+        let engine =
+            engine.declaring(config.policy.as_ref().unwrap_or(&Default::default()), &statements)?;
+        let mut program = Self {
+            store: store.clone(),
+            engine,
+            lag,
+            statements: Vec::new(),
+            view: None,
+            #[cfg(feature = "cluster")]
+            recipe: None,
+        };
         let body = Body::of(MESSAGES, config)?;
         let name = config.policy.as_ref().map_or("", |policy| &policy.name);
-        for parsed in parse(config, settings)? {
+        for parsed in statements {
             let line = parsed.line;
             let unset = parsed
                 .settings
@@ -136,6 +149,7 @@ impl Program {
                     None => Ok(()),
                 };
             }
+            Sql::CreateFunction(_) => return Ok(()),
             Sql::Assert { condition, message } => {
                 let select = template("SELECT 1", |select| {
                     select.projection = vec![ast::SelectItem::UnnamedExpr(condition.clone())]
@@ -148,7 +162,7 @@ impl Program {
             }
             _ => {
                 return Err(Error::sql(
-                    "a policy has only SELECT, DELETE, INSERT, ASSERT and CREATE VIEW state",
+                    "a policy has only SELECT, DELETE, INSERT, ASSERT, CREATE FUNCTION and CREATE VIEW state",
                 ));
             }
         };

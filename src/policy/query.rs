@@ -11,7 +11,7 @@ use datafusion::sql::parser::Statement as DfStatement;
 use datafusion::sql::resolve::resolve_table_references;
 use datafusion::sql::sqlparser::ast::Statement as Sql;
 
-use super::program::{Program, reads_only};
+use super::program::{self, Program, reads_only};
 use crate::log::{Store, Topic};
 use crate::sql::body::Body;
 use crate::sql::dialect::{self, Parsed};
@@ -23,10 +23,14 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct QueryOptions {
-    /// The topic that `messages`, `state`, `segments`, `cursors` and `setting()` refer to.
+    /// The topic that `messages`, `state`, `segments`, `cursors` and `setting()` refer to, and whose
+    /// policy's functions can be called.
     pub topic: Option<String>,
     /// Read every topic at its checkpoint of this name.
     pub at: Option<String>,
+    /// The URL of a `lithify cluster scheduler`, whose executors then read the segments. It needs the
+    /// cargo feature `cluster`, and a store from [`Store::open`].
+    pub cluster: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,9 +52,9 @@ fn state_of(topic: &str) -> String {
 }
 
 impl Catalog {
-    pub fn new(store: &Store) -> Result<Self> {
+    pub fn new(store: &Store, cluster: Option<&str>) -> Result<Self> {
         Ok(Self {
-            engine: Engine::new(store, store.now())?,
+            engine: Engine::new(store, store.now())?.on_cluster(cluster, store)?,
             relations: BTreeMap::new(),
             topics: BTreeMap::new(),
         })
@@ -73,6 +77,17 @@ impl Catalog {
             }
         };
         self.relations.insert(name, relation);
+        Ok(())
+    }
+
+    /// Only if the query names one, so that a broken module does not keep the log from being read.
+    fn declare_functions_of(&mut self, topic: &Topic, query: &Parsed) -> Result<()> {
+        if let Some(policy) = &topic.config().policy
+            && policy.functions().keys().any(|name| query.words.contains(name))
+        {
+            let statements = program::parse(topic.config(), &|name| topic.settings().get(name))?;
+            self.engine = self.engine.clone().declaring(policy, &statements)?;
+        }
         Ok(())
     }
 
@@ -170,7 +185,10 @@ impl Store {
             None => None,
         };
         let mut parsed = one_statement(sql, topic.as_ref())?;
-        let mut catalog = Catalog::new(self)?;
+        let mut catalog = Catalog::new(self, options.cluster.as_deref())?;
+        if let Some(topic) = &topic {
+            catalog.declare_functions_of(topic, &parsed)?;
+        }
         let describe = match &parsed.statement {
             Sql::Query(_) => false,
             Sql::Explain { statement, .. } if matches!(**statement, Sql::Query(_)) => false,
@@ -274,21 +292,32 @@ impl Topic {
     /// What the policy would leave now if there were no cursors and no lag, without tombstones.
     /// It is the same whether or not a pass has run. `at` names a checkpoint.
     pub async fn state(&self, at: Option<&str>) -> Result<Rows> {
-        self.select_all("*", Table::State, at).await
+        self.state_on(at, None).await
+    }
+
+    pub(crate) async fn state_on(&self, at: Option<&str>, cluster: Option<&str>) -> Result<Rows> {
+        self.select_all("*", Table::State, at, cluster).await
     }
 
     /// Every record, by partition and offset.
-    pub(crate) async fn records(&self, at: Option<&str>) -> Result<Rows> {
+    pub(crate) async fn records(&self, at: Option<&str>, cluster: Option<&str>) -> Result<Rows> {
         self.select_all(
             "partition, offset, timestamp, key, value, headers, appended_at",
             Table::Log,
             at,
+            cluster,
         )
         .await
     }
 
-    async fn select_all(&self, columns: &str, table: Table, at: Option<&str>) -> Result<Rows> {
-        let mut catalog = Catalog::new(self.store())?;
+    async fn select_all(
+        &self,
+        columns: &str,
+        table: Table,
+        at: Option<&str>,
+        cluster: Option<&str>,
+    ) -> Result<Rows> {
+        let mut catalog = Catalog::new(self.store(), cluster)?;
         catalog.add("topic".into(), self, table)?;
         let plan = catalog.plan(&one_statement(&format!("SELECT {columns} FROM topic"), None)?)?;
         catalog.run(plan, at).await

@@ -11,6 +11,7 @@ use datafusion::physical_expr::PhysicalExpr;
 use super::lineage::{DOCUMENT, Traced, Tracer, carried, origin};
 use crate::log::segment::record_schema;
 use crate::sql::functions::internal;
+use crate::sql::wasm::calls_a_module;
 use crate::sql::{Engine, JSON};
 use crate::{Error, Result};
 
@@ -253,7 +254,8 @@ fn split(
     input: &LogicalPlan,
 ) -> Result<Option<Split>> {
     let (mut operands, mut own) = (Vec::new(), Vec::new());
-    let mut separable = !value.is_volatile();
+    // A module's error names the key, which only the plan has.
+    let mut separable = !value.is_volatile() && !calls_a_module(value)?;
     let expr = value.clone().unalias().transform_up(|expr| {
         separable &= !matches!(
             expr,

@@ -3,10 +3,14 @@
 use std::io::Read;
 use std::path::Path;
 
-use crate::log::PolicySource;
+use datafusion::sql::sqlparser::ast::Statement;
+
+use crate::log::{MAX_MODULE_BYTES, PolicySource};
+use crate::sql::dialect;
+use crate::sql::wasm::Declaration;
 use crate::{Error, ErrorKind, Result};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_FILE_BYTES: usize = 1 << 20;
 
 macro_rules! built_ins {
     ($($name:literal),*) => {
@@ -40,7 +44,8 @@ impl Policy {
     /// A built-in's name, the path of a file, or a comma-separated list of those.
     ///
     /// Built-ins run in a fixed order, with retention last, so `delete,compact` is `compact,delete`.
-    /// A list with a file in it runs in the order given.
+    /// A list with a file in it runs in the order given. The WebAssembly modules that a file names
+    /// are read too, relative to that file.
     pub fn load(spec: &str) -> Result<Self> {
         let whole = spec.contains(',') && Path::new(spec).is_file();
         let mut names: Vec<_> =
@@ -59,15 +64,39 @@ impl Policy {
         let short = |name: &&str| {
             Path::new(name).file_name().unwrap_or_default().to_string_lossy().into_owned()
         };
-        Ok(Self::from_sql(
-            &names.iter().map(short).collect::<Vec<_>>().join(","),
-            &texts.join(separator),
-        ))
+        let name = names.iter().map(short).collect::<Vec<_>>().join(",");
+        let mut policy = Self::from_sql(&name, &texts.join(separator));
+        for (file, text) in names.iter().zip(&texts).filter(|(name, _)| rank(name).is_none()) {
+            for Declaration { name, path, .. } in declarations(text) {
+                let path = Path::new(file).with_file_name(path);
+                let place = format!("policy {file:?}, module {path:?}");
+                let bytes = read_at_most(&path, MAX_MODULE_BYTES + 1)
+                    .map_err(|error| Error::new(ErrorKind::NotFound, error).at(&place))?;
+                policy.0.set_module(&name, &bytes).map_err(|error| error.at(place))?;
+            }
+        }
+        Ok(policy)
     }
 
     /// A policy from its text. The name is only shown.
     pub fn from_sql(name: &str, text: &str) -> Self {
-        Self(PolicySource { name: name.into(), text: text.into() })
+        Self(PolicySource::new(name, text))
+    }
+
+    /// Gives a policy from [`Self::from_sql`] the WebAssembly module that its text calls `path`.
+    ///
+    /// Fails with [`ErrorKind::Invalid`] if no `CREATE FUNCTION` names that path, or if the policy's
+    /// modules come to more than 2 MiB. The module is checked when the policy is set on a topic.
+    pub fn with_module(mut self, path: &str, module: &[u8]) -> Result<Self> {
+        let mut functions = declarations(self.text());
+        functions.retain(|function| function.path == path);
+        if functions.is_empty() {
+            return Err(Error::invalid(format!(
+                "no function of the policy is in a module {path:?}"
+            )));
+        }
+        functions.iter().try_for_each(|function| self.0.set_module(&function.name, module))?;
+        Ok(self)
     }
 
     /// What `topic describe` and error messages call it.
@@ -92,18 +121,31 @@ impl Policy {
     }
 }
 
-fn read(path: &str) -> Result<String> {
+/// What does not parse is left for planning to report, with its place.
+fn declarations(text: &str) -> Vec<Declaration> {
+    let statements = dialect::parse(text, &|_| Ok(None)).unwrap_or_default().into_iter();
+    let declaration = |parsed: dialect::Parsed| match parsed.statement {
+        Statement::CreateFunction(create) => Declaration::of(&create).ok(),
+        _ => None,
+    };
+    statements.filter_map(declaration).collect()
+}
+
+fn read_at_most(path: &Path, limit: usize) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read = std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    if let Err(error) = read {
+    std::fs::File::open(path)?.take(limit as u64).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn read(path: &str) -> Result<String> {
+    let bytes = read_at_most(Path::new(path), MAX_FILE_BYTES + 1).map_err(|error| {
         let names = BUILT_INS.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
         let cause = format!(
             "policy {path:?} is neither a built-in ({names}) nor a file that can be read: {error}"
         );
-        return Err(Error::new(ErrorKind::NotFound, cause));
-    }
-    if bytes.len() as u64 > MAX_FILE_BYTES {
+        Error::new(ErrorKind::NotFound, cause)
+    })?;
+    if bytes.len() > MAX_FILE_BYTES {
         return Err(Error::invalid(format!("policy {path:?} is longer than the limit of 1 MiB")));
     }
     // A byte-order mark overrides UTF-8, and is dropped.

@@ -42,8 +42,10 @@ pub(crate) fn bytes(array: &dyn Array) -> Option<BinaryViewArray> {
 
 /// One field that a statement reads, as one type.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "cluster", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Read {
     pub path: Vec<String>,
+    #[cfg_attr(feature = "cluster", serde(with = "super::cluster::wire::data_type"))]
     pub data_type: DataType,
     pub fit: Fit,
 }

@@ -8,6 +8,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::catalog::Session;
 use datafusion::common::DFSchemaRef;
 use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::config::ConfigOptions;
 use datafusion::execution::disk_manager::DiskManagerBuilder;
 use datafusion::execution::memory_pool::{FairSpillPool, MemoryConsumer};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
@@ -23,12 +24,15 @@ use datafusion::physical_plan::{self, ExecutionPlan};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionConfig;
 
+#[cfg(feature = "cluster")]
+use super::cluster::Cluster;
 use super::exact::ExactArithmetic;
 use super::fold::{self, FoldPlanner};
 use super::spill::{Shelf, Spill};
 use super::top_one::{TopOne, unsorted};
 use super::typing::JsonTyping;
 use super::view::View;
+use super::wasm::{BindArguments, Functions};
 use super::{BATCH_ROWS, Source, functions};
 use crate::log::Store;
 use crate::{Error, Result};
@@ -37,6 +41,9 @@ use crate::{Error, Result};
 pub(crate) struct Engine {
     state: Arc<SessionState>,
     now: i64,
+    functions: Arc<Functions>,
+    #[cfg(feature = "cluster")]
+    cluster: Option<Cluster>,
 }
 
 /// The records that a plan's tables stand for, by the names that they were planned under.
@@ -50,6 +57,10 @@ impl Sources {
 
     pub fn get(&self, name: &str) -> Result<&Arc<Source>> {
         self.0.get(name).ok_or_else(|| Error::sql(format!("the table {name} cannot be read here")))
+    }
+
+    pub(super) fn records(&self) -> u64 {
+        self.0.values().flat_map(|source| &source.views).map(View::records).sum()
     }
 
     pub(super) fn bound(state: &dyn Session, name: &str) -> Result<Arc<Source>> {
@@ -79,7 +90,8 @@ impl Engine {
             .with_disk_manager_builder(
                 DiskManagerBuilder::default().with_max_temp_directory_size(u64::MAX),
             );
-        let mut rules: Vec<Arc<dyn AnalyzerRule + Send + Sync>> = vec![Arc::new(JsonTyping)];
+        let mut rules: Vec<Arc<dyn AnalyzerRule + Send + Sync>> =
+            vec![Arc::new(BindArguments), Arc::new(JsonTyping)];
         rules.extend(Analyzer::new().rules);
         rules.push(Arc::new(ExactArithmetic));
         let mut builder = SessionStateBuilder::new()
@@ -91,7 +103,37 @@ impl Engine {
         let mut state = builder.build();
         state.execution_props_mut().query_execution_start_time =
             DateTime::from_timestamp_millis(now);
-        Ok(Self { state: Arc::new(state), now })
+        Ok(Self {
+            state: Arc::new(state),
+            now,
+            functions: Arc::default(),
+            #[cfg(feature = "cluster")]
+            cluster: None,
+        })
+    }
+
+    /// Sends the plans that read `store`'s segments to the scheduler at `url`, if there is one.
+    #[cfg(feature = "cluster")]
+    pub fn on_cluster(self, url: Option<&str>, store: &Store) -> Result<Self> {
+        Ok(Self { cluster: url.map(|url| Cluster::new(url, store)).transpose()?, ..self })
+    }
+
+    #[cfg(not(feature = "cluster"))]
+    pub fn on_cluster(self, url: Option<&str>, _: &Store) -> Result<Self> {
+        url.map_or(Ok(self), |_| Err(no_clusters()))
+    }
+
+    #[cfg(feature = "cluster")]
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.cluster.as_ref()
+    }
+
+    pub(super) fn with_functions(self, functions: Functions) -> Self {
+        Self { functions: Arc::new(functions), ..self }
+    }
+
+    pub(super) fn functions(&self) -> &Functions {
+        &self.functions
     }
 
     pub(super) fn state(&self) -> &SessionState {
@@ -139,14 +181,11 @@ impl Engine {
         sources: &Sources,
         ordered: bool,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let mut state = (*self.state).clone();
-        state.config_mut().set_extension(Arc::new(sources.clone()));
-        let records: u64 =
-            sources.0.values().flat_map(|source| &source.views).map(View::records).sum();
-        if ordered || records <= BATCH_ROWS as u64 {
-            state.config_mut().options_mut().execution.target_partitions = 1;
-        }
-        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(FoldPlanner)]);
+        let narrow = |options: &mut ConfigOptions| {
+            if ordered || sources.records() <= BATCH_ROWS as u64 {
+                options.execution.target_partitions = 1;
+            }
+        };
         // Only scans yield by themselves, and a join can make hours of work from one of their
         // batches, which nothing could cancel.
         let yielding = |node: Arc<dyn ExecutionPlan>| {
@@ -155,7 +194,20 @@ impl Engine {
                 false => Transformed::no(node),
             })
         };
-        Ok(planner.create_physical_plan(plan, &state).await?.transform_up(yielding)?.data)
+        Ok(self.operators_with(plan, sources, narrow).await?.transform_up(yielding)?.data)
+    }
+
+    pub(super) async fn operators_with(
+        &self,
+        plan: &LogicalPlan,
+        sources: &Sources,
+        change: impl FnOnce(&mut ConfigOptions),
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let mut state = (*self.state).clone();
+        state.config_mut().set_extension(Arc::new(sources.clone()));
+        change(state.config_mut().options_mut());
+        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(FoldPlanner)]);
+        Ok(planner.create_physical_plan(plan, &state).await?)
     }
 
     /// An expression over rows of `schema`, typed as it would be in a statement.
@@ -178,19 +230,47 @@ impl Engine {
         self.state.task_ctx()
     }
 
-    /// Starts an optimized plan. Its rows come in any order, over streams to be read side by side.
-    pub async fn streams(
+    /// Starts an optimized plan. If `ordered`, scans give their records in order.
+    pub(super) async fn stream(
         &self,
         plan: &LogicalPlan,
         sources: &Sources,
-    ) -> Result<Vec<SendableRecordBatchStream>> {
-        Ok(physical_plan::execute_stream_partitioned(
-            self.operators(plan, sources, false).await?,
+        ordered: bool,
+    ) -> Result<SendableRecordBatchStream> {
+        #[cfg(feature = "cluster")]
+        if let Some(cluster) = self.cluster_for(plan, sources)? {
+            return self.stream_from(cluster, plan, sources, ordered).await;
+        }
+        Ok(physical_plan::execute_stream(
+            self.operators(plan, sources, ordered).await?,
             self.task(),
         )?)
     }
 
-    pub async fn collect(&self, plan: &LogicalPlan, sources: &Sources) -> Result<Vec<RecordBatch>> {
-        Ok(physical_plan::collect(self.operators(plan, sources, false).await?, self.task()).await?)
+    /// Starts an optimized plan, with folds. Its rows come in any order, over streams to be read side
+    /// by side.
+    pub async fn streams(
+        &self,
+        plan: LogicalPlan,
+        sources: &Sources,
+    ) -> Result<Vec<SendableRecordBatchStream>> {
+        #[cfg(feature = "cluster")]
+        if let Some(cluster) = self.cluster_for(&plan, sources)? {
+            return Ok(vec![self.stream_from(cluster, &plan, sources, false).await?]);
+        }
+        let operators = self.operators(&Self::with_folds(plan)?, sources, false).await?;
+        Ok(physical_plan::execute_stream_partitioned(operators, self.task())?)
     }
+
+    pub async fn collect(&self, plan: &LogicalPlan, sources: &Sources) -> Result<Vec<RecordBatch>> {
+        Ok(physical_plan::common::collect(self.stream(plan, sources, false).await?).await?)
+    }
+}
+
+#[cfg(not(feature = "cluster"))]
+pub(crate) fn no_clusters() -> Error {
+    Error::new(
+        crate::ErrorKind::Unsupported,
+        "a cluster needs a build with the cargo feature `cluster`",
+    )
 }

@@ -12,14 +12,15 @@ use datafusion::logical_expr::{
     Expr, LogicalPlan, TableProviderFilterPushDown, TableScan, TableType,
 };
 use datafusion::physical_plan::ExecutionPlan;
+use serde::{Deserialize, Serialize};
 
 use super::body::Body;
 use super::engine::Sources;
-use super::scan::ScanExec;
+use super::scan::{Reading, ScanExec};
 use crate::log::segment::{Column, record_schema};
 
 /// A column of `messages`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum TableColumn {
     Partition,
     Stored(Column),
@@ -46,18 +47,23 @@ pub(super) struct Messages {
     schema: SchemaRef,
 }
 
+/// The schema of these columns, where values are seen as `body`.
+pub(super) fn schema_of(columns: &[TableColumn], body: &Body) -> SchemaRef {
+    let stored = |column: Column| record_schema().field(column as usize).clone();
+    let fields = columns.iter().map(|&column| match column {
+        TableColumn::Partition => Field::new("partition", DataType::Int32, false),
+        TableColumn::Stored(column) => stored(column),
+        TableColumn::Body => Field::new("body", DataType::Struct(body.fields()), true),
+        TableColumn::CleanedAt => {
+            stored(Column::AppendedAt).with_name("cleaned_at").with_nullable(true)
+        }
+    });
+    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+}
+
 impl Messages {
     pub fn new(body: Body) -> Self {
-        let stored = |column: Column| record_schema().field(column as usize).clone();
-        let fields = COLUMNS.map(|column| match column {
-            TableColumn::Partition => Field::new("partition", DataType::Int32, false),
-            TableColumn::Stored(column) => stored(column),
-            TableColumn::Body => Field::new("body", DataType::Struct(body.fields()), true),
-            TableColumn::CleanedAt => {
-                stored(Column::AppendedAt).with_name("cleaned_at").with_nullable(true)
-            }
-        });
-        Self { body: Arc::new(body), schema: Arc::new(Schema::new(fields.to_vec())) }
+        Self { schema: schema_of(&COLUMNS, &body), body: Arc::new(body) }
     }
 }
 
@@ -95,17 +101,11 @@ impl TableProvider for Messages {
         limit: Option<usize>,
     ) -> DfResult<Arc<dyn ExecutionPlan>> {
         let source = Sources::bound(state, &self.body.source)?;
-        let projection = projection.cloned().unwrap_or_else(|| (0..COLUMNS.len()).collect());
-        let scan = ScanExec::new(
-            state,
-            source,
-            self.body.clone(),
-            &self.schema,
-            projection,
-            filters,
-            limit,
-        );
-        Ok(Arc::new(scan?))
+        let projection = projection.map_or(COLUMNS.to_vec(), |indices| {
+            indices.iter().map(|&index| COLUMNS[index]).collect()
+        });
+        let reading = Reading::new(state, source, self.body.clone(), projection, filters)?;
+        Ok(Arc::new(ScanExec::new(reading, state.config().target_partitions(), limit)))
     }
 }
 

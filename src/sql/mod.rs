@@ -6,6 +6,8 @@
 
 pub(crate) mod avro;
 pub(crate) mod body;
+#[cfg(feature = "cluster")]
+pub(crate) mod cluster;
 pub(crate) mod dialect;
 mod engine;
 mod exact;
@@ -25,9 +27,12 @@ pub(crate) mod spill;
 mod top_one;
 mod typing;
 pub(crate) mod view;
+pub(crate) mod wasm;
 
 use datafusion::arrow::datatypes::DataType;
 
+#[cfg(not(feature = "cluster"))]
+pub(crate) use engine::no_clusters;
 pub(crate) use engine::{Engine, Sources};
 pub(crate) use messages::{expressions, messages_of, table_scans};
 pub(crate) use metadata::Metadata;

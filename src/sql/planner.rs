@@ -65,9 +65,10 @@ impl Engine {
         let mut planners = vec![fields.clone() as Arc<dyn ExprPlanner>];
         planners.extend_from_slice(self.state().expr_planners());
         let context =
-            Context { state: self.state(), now: self.now(), tables, fields: &fields, planners };
+            Context { engine: self, state: self.state(), tables, fields: &fields, planners };
+        let statement = self.functions().expand(parsed.statement.clone())?;
         let plan = || {
-            let plan = SqlToRel::new(&context).sql_statement_to_plan(parsed.statement.clone());
+            let plan = SqlToRel::new(&context).sql_statement_to_plan(statement.clone());
             plan.and_then(|plan| fields.learn(plan))
                 .map_err(|error| with_spelling(placed(error), &parsed.words))
         };
@@ -103,8 +104,8 @@ fn placed(error: DataFusionError) -> Error {
 }
 
 struct Context<'a> {
+    engine: &'a Engine,
     state: &'a SessionState,
-    now: i64,
     tables: Tables<'a>,
     fields: &'a Fields,
     planners: Vec<Arc<dyn ExprPlanner>>,
@@ -151,7 +152,8 @@ impl ContextProvider for Context<'_> {
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        functions::of_the_clock(name, self.now)
+        functions::of_the_clock(name, self.engine.now())
+            .or_else(|| self.engine.functions().udf(name))
             .or_else(|| self.state.scalar_functions().get(name).cloned())
     }
 

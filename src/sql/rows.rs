@@ -11,7 +11,7 @@ use datafusion::common::Column;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
-use datafusion::physical_plan::execute_stream;
+
 use futures::{Stream, StreamExt};
 
 use super::functions::{BodyField, internal};
@@ -99,8 +99,7 @@ impl Engine {
                 Filter(_) | Limit(_) | Projection(_) | SubqueryAlias(_) | TableScan(_) | Unnest(_)
             ))
         })?;
-        let batches =
-            execute_stream(self.operators(&plan, &sources, !reorders).await?, self.task())?;
+        let batches = self.stream(&plan, &sources, !reorders).await?;
         Ok(Rows { batches, sources, spans })
     }
 }

@@ -79,21 +79,38 @@ impl Shelf {
         if self.memory.try_grow(size).is_ok() {
             return Ok(Held::Memory(batch, Some((self.clone(), size))));
         }
-        let mut writer = StreamWriter::try_new(Vec::with_capacity(size), batch.schema_ref())?;
-        writer.write(&batch)?;
-        Ok(Held::File(self.clone(), self.file.write(&writer.into_inner()?)?))
+        Ok(Held::File(self.clone(), self.file.write(&to_bytes(&batch)?)?))
     }
 }
 
+pub(super) fn to_bytes(batch: &RecordBatch) -> Result<Vec<u8>> {
+    let bytes = Vec::with_capacity(batch.get_array_memory_size());
+    let mut writer = StreamWriter::try_new(bytes, batch.schema_ref())?;
+    writer.write(batch)?;
+    Ok(writer.into_inner()?)
+}
+
+pub(super) fn from_bytes(bytes: &[u8]) -> Result<RecordBatch> {
+    let batch = StreamReader::try_new(bytes, None)?.next();
+    Ok(batch.ok_or_else(|| Error::corrupt("a temporary file lost its records"))??)
+}
+
 impl Held {
+    #[cfg(feature = "cluster")]
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Memory(batch, _) => batch.get_array_memory_size(),
+            Self::File(_, extent) => extent.bytes,
+        }
+    }
+
     pub fn batch(&self) -> Result<RecordBatch> {
         match self {
             Self::Memory(batch, _) => Ok(batch.clone()),
             Self::File(shelf, extent) => {
                 let mut bytes = vec![0; extent.bytes];
                 shelf.file.read(*extent, &mut bytes)?;
-                let batch = StreamReader::try_new(&bytes[..], None)?.next();
-                Ok(batch.ok_or_else(|| Error::corrupt("a temporary file lost its records"))??)
+                from_bytes(&bytes)
             }
         }
     }

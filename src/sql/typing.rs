@@ -56,7 +56,7 @@ impl AnalyzerRule for JsonTyping {
 pub(super) fn rewrite_expressions(
     node: LogicalPlan,
     schema: &DFSchema,
-    rewrite: fn(Expr, &DFSchema) -> DfResult<Expr>,
+    rewrite: impl Fn(Expr, &DFSchema) -> DfResult<Expr>,
 ) -> DfResult<Transformed<LogicalPlan>> {
     let names = NamePreserver::new(&node);
     node.map_expressions(|expr| {

@@ -55,7 +55,7 @@ impl Schemas {
         }
         self.inference = None;
         self.wanted.extend(ids);
-        let mut records = topic.records(None).await?;
+        let mut records = topic.records(None, None).await?;
         while let Some(batch) = records.try_next().await? {
             self.observe(&topic, &batch);
         }

@@ -14,7 +14,7 @@ mod writer;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use chunk::Chunk;
-pub(crate) use reader::SegmentReader;
+pub(crate) use reader::{OPEN_AHEAD, SegmentReader};
 pub(crate) use record::{
     Column, Records, header_fields, header_list, no_headers, record_bytes, record_schema,
     timestamps,

@@ -21,12 +21,17 @@ use super::{
 use crate::store::Objects;
 use crate::{Error, Result};
 
+/// How many segments' footers are fetched at a time.
+pub(crate) const OPEN_AHEAD: usize = 32;
+
 /// An open segment. Clones share the footer.
 #[derive(Clone)]
 pub(crate) struct SegmentReader(Arc<Footer>);
 
 struct Footer {
     objects: Objects,
+    #[cfg(feature = "cluster")]
+    segment: Segment,
     path: Path,
     metadata: ArrowReaderMetadata,
     groups: Vec<Stats>,
@@ -64,11 +69,32 @@ impl SegmentReader {
         let (groups, checksums) = index.into_iter().map(|g| (g.stats, g.checksums)).unzip();
         let whole = small.then_some(bytes);
         let objects = objects.clone();
-        let reader = Self(Arc::new(Footer { objects, path, metadata, groups, checksums, whole }));
+        let reader = Self(Arc::new(Footer {
+            objects,
+            #[cfg(feature = "cluster")]
+            segment: segment.clone(),
+            path,
+            metadata,
+            groups,
+            checksums,
+            whole,
+        }));
         if reader.groups().iter().copied().fold(Stats::default(), Stats::then) != segment.stats {
             return Err(reader.damaged("its statistics differ from those in HEAD"));
         }
         Ok(reader)
+    }
+
+    #[cfg(feature = "cluster")]
+    pub async fn open_all(objects: &Objects, segments: &[Segment]) -> Result<Vec<Self>> {
+        use futures::{StreamExt, TryStreamExt};
+        let opens: Vec<_> = segments.iter().map(|segment| Self::open(objects, segment)).collect();
+        futures::stream::iter(opens).buffered(OPEN_AHEAD).try_collect().await
+    }
+
+    #[cfg(feature = "cluster")]
+    pub fn segment(&self) -> &Segment {
+        &self.0.segment
     }
 
     /// The statistics of each row group.

@@ -12,8 +12,10 @@ use datafusion::arrow::datatypes::{
     DataType, Field, Fields, Int64Type, Schema, SchemaRef, TimeUnit, TimestampMillisecondType,
 };
 
+use serde::{Deserialize, Serialize};
+
 /// A column of a segment, numbered as in [`record_schema`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Column {
     Offset,
     Timestamp,

@@ -35,6 +35,9 @@ const SEGMENT_GROUPS: usize = 256;
 
 type FileWriter = SerializedFileWriter<Vec<u8>>;
 
+/// Gives the next segment's name and target size, from the size of those before it.
+type Next = Box<dyn FnMut(u64) -> (Path, u64) + Send>;
+
 enum Group {
     Encoded(Stats, Vec<ArrowColumnChunk>),
     Copied(Chunk),
@@ -43,6 +46,7 @@ enum Group {
 /// The segment that is being uploaded.
 struct Open {
     path: Path,
+    target_bytes: u64,
     upload: Upload,
     file: FileWriter,
     index: Vec<GroupIndex>,
@@ -50,8 +54,9 @@ struct Open {
 
 pub(crate) struct SegmentWriter {
     objects: Objects,
-    name: Box<dyn FnMut() -> Path + Send>,
-    segment_bytes: u64,
+    next: Next,
+    group_bytes: usize,
+    written: u64,
     threads: usize,
     buffer: Vec<RecordBatch>,
     buffered_rows: usize,
@@ -59,23 +64,19 @@ pub(crate) struct SegmentWriter {
     last_offset: Option<i64>,
     encoding: VecDeque<SpawnedTask<Result<Group>>>,
     open: Option<Open>,
-    /// The last segment becomes durable while the next is encoded.
-    finishing: Option<SpawnedTask<Result<()>>>,
+    /// The last segments become durable while the next is encoded.
+    finishing: VecDeque<SpawnedTask<Result<()>>>,
     segments: Vec<Segment>,
 }
 
 impl SegmentWriter {
-    /// A writer that starts a new segment, named by `name`, whenever one reaches `segment_bytes`.
-    pub fn new(
-        objects: Objects,
-        name: Box<dyn FnMut() -> Path + Send>,
-        segment_bytes: u64,
-        threads: usize,
-    ) -> Self {
+    /// A writer that starts a new segment whenever one reaches its target, which is at most `most`.
+    pub fn new(objects: Objects, next: Next, most: u64, threads: usize) -> Self {
         Self {
             objects,
-            name,
-            segment_bytes,
+            next,
+            group_bytes: most.clamp(1, GROUP_BYTES as u64) as usize,
+            written: 0,
             threads,
             buffer: Vec::new(),
             buffered_rows: 0,
@@ -83,7 +84,7 @@ impl SegmentWriter {
             last_offset: None,
             encoding: VecDeque::new(),
             open: None,
-            finishing: None,
+            finishing: VecDeque::new(),
             segments: Vec::new(),
         }
     }
@@ -94,7 +95,7 @@ impl SegmentWriter {
             return Err(Error::invalid(format!("not a batch of records: {}", batch.schema_ref())));
         }
         self.advance(Records::new(&batch).offsets)?;
-        let group_bytes = self.segment_bytes.clamp(1, GROUP_BYTES as u64) as usize;
+        let group_bytes = self.group_bytes;
         while batch.num_rows() > 0 {
             let mut rows = 0;
             for bytes in record_bytes(&batch).take(GROUP_ROWS - self.buffered_rows) {
@@ -114,10 +115,21 @@ impl SegmentWriter {
         Ok(())
     }
 
+    /// Adds records as exactly one row group, whatever its size.
+    #[cfg(feature = "cluster")]
+    pub async fn write_group(&mut self, batch: RecordBatch) -> Result<()> {
+        self.end_group().await?;
+        self.advance(Records::new(&batch).offsets)?;
+        self.buffer.push(batch);
+        self.end_group().await
+    }
+
     /// Adds a row group of another segment. One of a useful size is copied without decoding.
     pub async fn copy(&mut self, reader: &SegmentReader, group: usize) -> Result<()> {
         let stats = reader.groups()[group];
-        if stats.rows() < GROUP_ROWS / 4 && reader.plain_bytes(group) < GROUP_BYTES as u64 / 4 {
+        let bytes = reader.plain_bytes(group) as usize;
+        let small = stats.rows() < GROUP_ROWS / 4 && bytes < GROUP_BYTES / 4;
+        if small || stats.rows() > 1 && bytes > 2 * GROUP_BYTES {
             return self.write(reader.read(group, &Column::ALL, None).await?).await;
         }
         self.advance(&[stats.first_offset])?;
@@ -142,15 +154,17 @@ impl SegmentWriter {
     /// The segments that were written, all of them durable.
     pub async fn finish(mut self) -> Result<Vec<Segment>> {
         self.cut().await?;
-        self.settle().await?;
+        self.settle(0).await?;
         Ok(self.segments)
     }
 
-    async fn settle(&mut self) -> Result<()> {
-        match self.finishing.take() {
-            Some(task) => task.await?,
-            None => Ok(()),
+    async fn settle(&mut self, leave: usize) -> Result<()> {
+        while self.finishing.len() > leave
+            && let Some(task) = self.finishing.pop_front()
+        {
+            task.await??;
         }
+        Ok(())
     }
 
     fn advance(&mut self, offsets: &[i64]) -> Result<()> {
@@ -188,15 +202,15 @@ impl SegmentWriter {
             let open = match &mut self.open {
                 Some(open) => open,
                 none => {
-                    let path = (self.name)();
+                    let (path, target_bytes) = (self.next)(self.written);
                     let upload = self.objects.upload(&path);
                     let file = file_writer().map_err(unwritable)?;
-                    none.insert(Open { path, upload, file, index: Vec::new() })
+                    none.insert(Open { path, target_bytes, upload, file, index: Vec::new() })
                 }
             };
             let bytes = open.append(group).map_err(unwritable)?;
             open.upload.write(bytes).await?;
-            if open.file.bytes_written() as u64 >= self.segment_bytes
+            if open.file.bytes_written() as u64 >= open.target_bytes
                 || open.index.len() == SEGMENT_GROUPS
             {
                 self.close().await?;
@@ -206,10 +220,11 @@ impl SegmentWriter {
     }
 
     async fn close(&mut self) -> Result<()> {
-        let Some(Open { path, mut upload, mut file, index }) = self.open.take() else {
+        let Some(Open { path, mut upload, mut file, index, .. }) = self.open.take() else {
             return Ok(());
         };
         let body_bytes = file.bytes_written() as u64;
+        self.written += body_bytes;
         let text = serde_json::to_string(&index).map_err(Error::invalid)?;
         file.append_key_value_metadata(KeyValue::new(INDEX_KEY.into(), text));
         let footer = Bytes::from(file.into_inner().map_err(unwritable)?);
@@ -221,9 +236,8 @@ impl SegmentWriter {
             stats: index.iter().map(|group| group.stats).fold(Stats::default(), Stats::then),
         });
         upload.write(footer).await?;
-        self.settle().await?;
-        self.finishing = Some(SpawnedTask::spawn(upload.finish()));
-        Ok(())
+        self.finishing.push_back(SpawnedTask::spawn(upload.finish()));
+        self.settle(2).await
     }
 }
 

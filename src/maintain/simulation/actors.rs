@@ -10,7 +10,7 @@ use super::model::{Record, sums};
 use super::world::{GRACE, World};
 use crate::arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use crate::compact::CompactOptions;
-use crate::log::{PolicySource, TopicConfig, UndoOutcome};
+use crate::log::{TopicConfig, UndoOutcome};
 use crate::maintain::schedule::key;
 use crate::policy::Policy;
 use crate::{
@@ -90,7 +90,7 @@ pub async fn create(world: &World, store: &Store, name: &str) -> Result<Topic> {
     let config = TopicConfig {
         partitions: world.pick(&[1, 1, 2]),
         schema: Some("data JSON, timestamp BIGINT, multiplicity BIGINT".into()),
-        policy: Some(PolicySource { name: policy.name().into(), text: policy.text().into() }),
+        policy: Some(policy.source()),
         settings: settings.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
         ..TopicConfig::default()
     };

@@ -15,7 +15,7 @@ use crate::log::segment::record_schema;
 use crate::policy::select::Merge;
 use crate::sql::functions::{encoded, without_header};
 use crate::sql::spill::{Extent, Shelf};
-use crate::sql::view::Run;
+
 use crate::{Error, Result};
 
 /// The result's rows by run, each as its length and then its bytes in Arrow's row format.
@@ -32,7 +32,7 @@ impl Buckets {
     pub fn new(
         result: &Schema,
         shape: &Merge,
-        runs: &[(usize, Run)],
+        directory: Directory,
         shelf: Arc<Shelf>,
     ) -> Result<Self> {
         let fields = result.fields().iter().map(|field| {
@@ -45,47 +45,47 @@ impl Buckets {
         let format = RowConverter::new(
             schema.fields().iter().map(|f| SortField::new(f.data_type().clone())).collect(),
         )?;
-        let buckets = runs.iter().map(|_| Mutex::default()).collect();
-        Ok(Self {
-            shape: shape.clone(),
-            schema,
-            format,
-            directory: Directory::new(runs),
-            buckets,
-            shelf,
-        })
+        let buckets = (0..directory.runs()).map(|_| Mutex::default()).collect();
+        Ok(Self { shape: shape.clone(), schema, format, directory, buckets, shelf })
     }
 
     pub async fn fill(self: Arc<Self>, mut batches: SendableRecordBatchStream) -> Result<()> {
-        while let Some(mut batch) = batches.try_next().await? {
-            if batch.column(0).null_count() > 0 {
-                if !self.shape.implicit_offsets {
-                    return Err(Error::sql(
-                        "it returns a row whose offset is NULL; nothing was changed",
-                    ));
-                }
-                batch = filter_record_batch(&batch, &is_not_null(batch.column(0))?)?;
-            }
-            let columns =
-                self.schema.fields().iter().zip(batch.columns()).map(|(field, column)| match field
-                    .name()
-                    .as_str()
-                {
-                    "key" | "value" => Ok(Arc::new(encoded(column)?) as ArrayRef),
-                    "headers" => without_header(column, None),
-                    _ => Ok(column.clone()),
-                });
-            let rows = self.format.convert_columns(&columns.collect::<Result<Vec<_>>>()?)?;
-            for (row, &offset) in
-                rows.iter().zip(batch.column(0).as_primitive::<Int64Type>().values())
-            {
-                self.add(self.directory.find(offset)?, row.data())?;
-            }
+        while let Some(batch) = batches.try_next().await? {
+            self.deal(batch, |run, row| self.add(run, row))?;
         }
         Ok(())
     }
 
-    fn add(&self, run: usize, row: &[u8]) -> Result<()> {
+    /// Gives each row, as a bucket holds it, to `take`, with the index of its run.
+    pub fn deal(
+        &self,
+        mut batch: RecordBatch,
+        mut take: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        if batch.column(0).null_count() > 0 {
+            if !self.shape.implicit_offsets {
+                return Err(Error::sql(
+                    "it returns a row whose offset is NULL; nothing was changed",
+                ));
+            }
+            batch = filter_record_batch(&batch, &is_not_null(batch.column(0))?)?;
+        }
+        let columns = self.schema.fields().iter().zip(batch.columns()).map(|(field, column)| {
+            match field.name().as_str() {
+                "key" | "value" => Ok(Arc::new(encoded(column)?) as ArrayRef),
+                "headers" => without_header(column, None),
+                _ => Ok(column.clone()),
+            }
+        });
+        let rows = self.format.convert_columns(&columns.collect::<Result<Vec<_>>>()?)?;
+        for (row, &offset) in rows.iter().zip(batch.column(0).as_primitive::<Int64Type>().values())
+        {
+            take(self.directory.find(offset)?, row.data())?;
+        }
+        Ok(())
+    }
+
+    pub fn add(&self, run: usize, row: &[u8]) -> Result<()> {
         let (bytes, spilled) = &mut *self.buckets[run].lock();
         let needed = 4 + row.len();
         if bytes.capacity() - bytes.len() < needed {

@@ -11,7 +11,7 @@ use datafusion::arrow::compute::{filter_record_batch, interleave_record_batch};
 use datafusion::arrow::datatypes::{DataType, Float64Type, Int64Type};
 
 use super::buckets::Buckets;
-use super::survivors::rows_at;
+use super::survivors::{Directory, rows_at};
 use super::{Edit, Edits, Job};
 use crate::log::MAX_RECORD_BYTES;
 use crate::log::segment::{Column, Records, record_bytes, record_schema};
@@ -30,10 +30,15 @@ impl Job {
             return Ok(Vec::new());
         }
         let plan = self.specialized().await?;
-        let buckets =
-            Arc::new(Buckets::new(plan.schema().as_arrow(), shape, &runs, self.engine.shelf())?);
-        self.consume(plan, &self.sources(), |batches| buckets.clone().fill(batches)).await?;
         let forgets = self.statement.sees_tombstones() && self.forgets_tombstones().await;
+        #[cfg(feature = "cluster")]
+        if let Some(on) = self.engine.cluster_for(&plan, &self.sources())?.zip(self.recipe.as_ref())
+        {
+            return self.merge_on(on, &plan, shape, runs, forgets).await;
+        }
+        let (result, shelf) = (plan.schema().as_arrow(), self.engine.shelf());
+        let buckets = Arc::new(Buckets::new(result, shape, Directory::new(&runs), shelf)?);
+        self.consume(plan, &self.sources(), |batches| buckets.clone().fill(batches)).await?;
         self.edit(runs, |index, run| {
             let (job, buckets) = (self.clone(), buckets.clone());
             async move { job.rebuild(&run, buckets.take(index)?, &buckets, forgets).await }
@@ -41,7 +46,7 @@ impl Job {
         .await
     }
 
-    async fn rebuild(
+    pub(super) async fn rebuild(
         &self,
         run: &Run,
         result: RecordBatch,

@@ -3,6 +3,8 @@
 mod buckets;
 mod insert;
 mod merge;
+#[cfg(feature = "cluster")]
+mod remote;
 mod remove;
 mod survivors;
 
@@ -16,9 +18,12 @@ use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::LogicalPlan;
 use futures::{StreamExt, TryStreamExt};
 
+#[cfg(feature = "cluster")]
+pub(super) use self::remote::Recipe;
 use super::program::{MESSAGES, Program};
 use super::statement::{Kind, Statement};
 use crate::Result;
+use crate::log::Store;
 use crate::log::segment::Column;
 use crate::sql::view::{Part, Run, View};
 use crate::sql::{Engine, Source, Sources};
@@ -59,8 +64,10 @@ pub(crate) struct Step {
 
 /// What a statement did to one run.
 #[derive(Default)]
+#[cfg_attr(feature = "cluster", derive(serde::Serialize, serde::Deserialize))]
 struct Edit {
     /// `None` if it is as it was.
+    #[cfg_attr(feature = "cluster", serde(skip))]
     run: Option<Run>,
     changed: u64,
     first_changed: Option<i64>,
@@ -79,7 +86,9 @@ struct Job {
     /// It removes only records below this offset.
     reach: i64,
     mode: Mode,
-    read_ahead: usize,
+    store: Store,
+    #[cfg(feature = "cluster")]
+    recipe: Option<Arc<Recipe>>,
 }
 
 impl Program {
@@ -144,21 +153,7 @@ impl Program {
         let by_value =
             matches!(statement.kind, Kind::Delete) && statement.mentions(&["value", "body"]);
         let reach = by_key.map(|step| step.end).min().filter(|_| by_value).unwrap_or(end);
-        let mut source =
-            Source::new(&self.store, MESSAGES, vec![view.clone()]).setting_aside().below(end);
-        if !statement.sees_tombstones() {
-            source = source.without_tombstones();
-        }
-        let (engine, read_ahead) = (self.engine.clone(), Source::read_ahead(&self.store));
-        let job = Arc::new(Job {
-            statement: statement.clone(),
-            engine,
-            source: Arc::new(source),
-            end,
-            reach,
-            mode,
-            read_ahead,
-        });
+        let job = self.job(statement, view.clone(), (end, reach), mode);
         let mut step = Step {
             statement: statement.clone(),
             view: view.clone(),
@@ -195,6 +190,30 @@ impl Program {
         applied.view = step.view.clone();
         applied.steps.push(step);
         Ok(())
+    }
+
+    fn job(
+        &self,
+        statement: &Arc<Statement>,
+        view: View,
+        (end, reach): (i64, i64),
+        mode: Mode,
+    ) -> Arc<Job> {
+        let mut source = Source::new(&self.store, MESSAGES, vec![view]).setting_aside().below(end);
+        if !statement.sees_tombstones() {
+            source = source.without_tombstones();
+        }
+        Arc::new(Job {
+            statement: statement.clone(),
+            engine: self.engine.clone(),
+            source: Arc::new(source),
+            end,
+            reach,
+            mode,
+            store: self.store.clone(),
+            #[cfg(feature = "cluster")]
+            recipe: self.recipe.clone(),
+        })
     }
 
     /// The offset of the first record that is younger than `min.compaction.lag.ms`.
@@ -257,7 +276,7 @@ impl Job {
     where
         F: Future<Output = Result<()>> + Send + 'static,
     {
-        let streams = self.engine.streams(&Engine::with_folds(plan)?, sources).await?;
+        let streams = self.engine.streams(plan, sources).await?;
         let tasks: Vec<_> =
             streams.into_iter().map(|stream| SpawnedTask::spawn(task(stream))).collect();
         futures::future::try_join_all(tasks.into_iter().map(|task| async { task.await? }))
@@ -279,7 +298,7 @@ impl Job {
             async move { Ok((part, run, SpawnedTask::spawn(work).await??)) }
         };
         let work: Vec<_> = runs.into_iter().enumerate().map(start).collect();
-        futures::stream::iter(work).buffered(self.read_ahead).try_collect().await
+        futures::stream::iter(work).buffered(Source::read_ahead(&self.store)).try_collect().await
     }
 
     /// The rows of a run that the statement saw, and the offsets of those that it set aside.

@@ -14,6 +14,7 @@ use crate::sql::view::Run;
 use crate::{Error, Result};
 
 /// Finds the run that an offset belongs to.
+#[cfg_attr(feature = "cluster", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Directory {
     firsts: Vec<i64>,
     lasts: Vec<i64>,
@@ -24,6 +25,10 @@ impl Directory {
         let (firsts, lasts) =
             runs.iter().map(|(_, run)| (run.stats.first_offset, run.stats.last_offset)).unzip();
         Self { firsts, lasts }
+    }
+
+    pub fn runs(&self) -> usize {
+        self.firsts.len()
     }
 
     #[inline]

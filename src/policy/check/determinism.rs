@@ -6,6 +6,7 @@ use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, WindowFrameUnits};
 use crate::Result;
 use crate::policy::Program;
 use crate::sql::expressions;
+use crate::sql::wasm::is_term;
 
 /// Functions whose result depends on the order of their rows.
 const ORDERED: [&str; 10] = [
@@ -63,6 +64,7 @@ fn in_expression(expr: &Expr) -> Option<String> {
         Expr::ScalarFunction(call) if expr.is_volatile_node() => {
             Some(format!("{}() gives another result every time", call.name()))
         }
+        Expr::AggregateFunction(call) if call.params.args.iter().any(is_term) => None,
         Expr::AggregateFunction(call)
             if call.params.order_by.is_empty() && ORDERED.contains(&call.func.name()) =>
         {
@@ -72,11 +74,9 @@ fn in_expression(expr: &Expr) -> Option<String> {
             let frame = &call.params.window_frame;
             let partial = frame.units == WindowFrameUnits::Rows
                 && !(frame.start_bound.is_unbounded() && frame.end_bound.is_unbounded());
-            if partial || ORDERED.contains(&call.fun.name()) {
-                unordered(call.fun.name())
-            } else {
-                None
-            }
+            let ordered =
+                ORDERED.contains(&call.fun.name()) && !call.params.args.iter().any(is_term);
+            if partial || ordered { unordered(call.fun.name()) } else { None }
         }
         _ => None,
     }

@@ -50,7 +50,9 @@ pub(super) struct Generator {
     now: i64,
     /// The schema's fields, and those outside it that the policy reads.
     fields: Vec<(Vec<String>, DataType)>,
-    examples: Vec<String>,
+    examples: Vec<Vec<u8>>,
+    /// Whether to try a value that is not JSON, on which a module may rightly trap.
+    strays: bool,
     /// Some keys and fields have these, or the policy's conditions would never hold.
     texts: Vec<String>,
     /// The ages around which the policy may change its mind.
@@ -72,7 +74,7 @@ impl Generator {
         fields.extend(reads.into_iter().map(|read| (read.path.clone(), read.data_type.clone())));
         let lines = config.policy.iter().flat_map(|policy| policy.text.lines());
         let examples = lines
-            .filter_map(|line| Some(line.trim().strip_prefix(EXAMPLE)?.trim().to_owned()))
+            .filter_map(|line| Some(example(line.trim().strip_prefix(EXAMPLE)?.trim())))
             .collect();
         let read =
             program::parse(config, &|_| None)?.into_iter().flat_map(|parsed| parsed.settings);
@@ -82,7 +84,15 @@ impl Generator {
             .chain([60_000, 20 * 86_400_000, 3650 * 86_400_000])
             .map(|age| age.clamp(1000, 1 << 40))
             .collect();
-        Ok(Self { now: program.now(), fields, examples, texts: compared_texts(program)?, ages })
+        let strays = config.policy.iter().all(|policy| policy.functions().is_empty());
+        Ok(Self {
+            now: program.now(),
+            fields,
+            examples,
+            strays,
+            texts: compared_texts(program)?,
+            ages,
+        })
     }
 
     pub fn cases(&self) -> Vec<Case> {
@@ -111,20 +121,15 @@ impl Generator {
                 }
                 let value = match random.u8(..24) {
                     0..3 if length > 3 => None,
-                    3 if length > 10 => Some("not JSON".into()),
+                    3 if length > 10 && self.strays => Some("not JSON".into()),
                     _ => Some(
                         random
                             .choice(&self.examples)
                             .cloned()
-                            .unwrap_or_else(|| object.to_string()),
+                            .unwrap_or_else(|| object.to_string().into()),
                     ),
                 };
-                Sample::new(
-                    at,
-                    key.as_deref().map(str::as_bytes),
-                    value.as_deref().map(str::as_bytes),
-                )
-                .ok()
+                Sample::new(at, key.as_deref().map(str::as_bytes), value.as_deref()).ok()
             };
             Case {
                 log: (0..length).filter_map(record).collect(),
@@ -135,11 +140,11 @@ impl Generator {
     }
 
     /// One ordinary record's value.
-    pub fn record(&self) -> String {
+    pub fn record(&self) -> Vec<u8> {
         self.examples
             .first()
             .cloned()
-            .unwrap_or_else(|| self.object(&mut Rng::with_seed(0), false).to_string())
+            .unwrap_or_else(|| self.object(&mut Rng::with_seed(0), false).to_string().into())
     }
 
     fn object(&self, random: &mut Rng, with_gaps: bool) -> Value {
@@ -169,6 +174,16 @@ impl Generator {
             .filter(|_| texts)
             .map_or_else(|| of_type(data_type, random), |text| text.as_str().into());
     }
+}
+
+/// An example is the value itself, or its bytes as in `x'00ff'`.
+fn example(text: &str) -> Vec<u8> {
+    let bytes = |digits: &str| {
+        let byte = |at| u8::from_str_radix(digits.get(at..at + 2)?, 16).ok();
+        (0..digits.len()).step_by(2).map(byte).collect()
+    };
+    let digits = text.strip_prefix("x'").and_then(|rest| rest.strip_suffix('\''));
+    digits.and_then(bytes).unwrap_or_else(|| text.into())
 }
 
 /// The texts that the policy compares something with, without their wildcards.

@@ -191,13 +191,11 @@ impl<'a> Trial<'a> {
     }
 
     /// Whether a policy that goes by key leaves one in the state after its tombstone.
-    pub async fn outlives_tombstone(&self, value: String) -> bool {
+    pub async fn outlives_tombstone(&self, value: &[u8]) -> bool {
         let outlives = async {
             let record = |value| Sample::new(self.program.now(), Some(b"a"), value);
-            let [log, _] = self.batches(&Case {
-                log: vec![record(Some(value.as_bytes()))?, record(None)?],
-                split: 2,
-            })?;
+            let [log, _] =
+                self.batches(&Case { log: vec![record(Some(value))?, record(None)?], split: 2 })?;
             Ok::<_, Error>(!self.state(followed(View::default(), &log)).await?.is_empty())
         };
         self.program.statements.iter().any(|statement| statement.groups_by_key())

@@ -22,12 +22,12 @@ use self::laws::{Case, Law, Trial};
 pub(crate) use self::shown::Shown;
 use super::program::{self, Program};
 use super::{Policy, TopicOptions};
-use crate::Result;
 use crate::log::segment::Column;
 use crate::log::{Settings, Store, Topic, TopicConfig};
 use crate::sql::Engine;
 use crate::sql::body::Body;
 use crate::sql::view::View;
+use crate::{Error, Result};
 
 const SAMPLE_RECORDS: usize = 200;
 
@@ -172,6 +172,10 @@ impl Store {
                 Err(error) => failure = failure.or(Some(error)),
             }
         }
+        if config.policy.iter().any(|policy| !policy.functions().is_empty()) {
+            let advice = "If the functions need values of a format of their own, give some in lines of `-- example: VALUE`";
+            failure = failure.map(|error| Error::new(error.kind(), format!("{error}\n{advice}")));
+        }
         match failure {
             Some(error) if verdict.logs == 0 => return Err(error),
             Some(error) => verdict
@@ -179,7 +183,7 @@ impl Store {
                 .push(format!("a pass failed on one of the logs that were tried: {error}")),
             None => {}
         }
-        if trial.outlives_tombstone(generator.record()).await {
+        if trial.outlives_tombstone(&generator.record()).await {
             verdict.warnings.push(
                 "a key stays in the state after its tombstone, so a tombstone deletes nothing"
                     .into(),

@@ -26,6 +26,8 @@ pub(crate) struct Codec {
     types: Types,
     /// Newest first.
     writers: Vec<(SchemaId, Type)>,
+    #[cfg(feature = "cluster")]
+    stored: BTreeMap<String, String>,
 }
 
 impl Codec {
@@ -41,7 +43,18 @@ impl Codec {
             writers.push((id, root));
         }
         types.resolve();
-        Ok(Some(Self { types, writers }))
+        Ok(Some(Self {
+            types,
+            writers,
+            #[cfg(feature = "cluster")]
+            stored: stored.clone(),
+        }))
+    }
+
+    /// What it was compiled from.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn stored(&self) -> &BTreeMap<String, String> {
+        &self.stored
     }
 
     /// Appends the value to `out` as JSON. Returns false, and leaves `out` as it was, unless the

@@ -26,10 +26,13 @@ impl BodyField {
         format!("field[{}]", read.describe())
     }
 
-    pub fn call(source: &str, read: Read, body: Expr) -> Expr {
+    pub fn udf(source: &str, read: Read) -> Arc<ScalarUDF> {
         let name = Self::name_of(&read);
         Arc::new(ScalarUDF::new_from_impl(Self { source: source.into(), read, name }))
-            .call(vec![body])
+    }
+
+    pub fn call(source: &str, read: Read, body: Expr) -> Expr {
+        Self::udf(source, read).call(vec![body])
     }
 
     /// The field and the `body` that it is taken from, if that is what the expression does.

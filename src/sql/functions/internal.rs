@@ -18,6 +18,26 @@ use crate::sql::json::{self, Fit};
 use crate::sql::{JSON, type_name};
 use crate::{Error, Result};
 
+#[cfg(feature = "cluster")]
+pub(super) static ALL: [&Function; 16] = [
+    &TEXT,
+    &BYTES,
+    &ENCODED,
+    &SHOWN,
+    &FROM_JSON,
+    &PARSE_JSON,
+    &JSON_ORDER,
+    &JSON_OF_ORDER,
+    &JSON_COMPARE,
+    &JSON_NUMBER,
+    &NANOSECONDS,
+    &NEGATE,
+    &ADD,
+    &SUBTRACT,
+    &MULTIPLY,
+    &NARROW,
+];
+
 fn flag(array: &ArrayRef) -> bool {
     array.as_boolean_opt().is_some_and(|flags| flags.true_count() > 0)
 }
@@ -46,37 +66,39 @@ pub(crate) static SHOWN: Function =
 
 /// JSON as another type. What does not fit is NULL if `lenient`, and otherwise an error.
 pub(crate) fn from_json(json: Expr, data_type: &DataType, lenient: bool) -> Expr {
-    static FROM_JSON: Function =
-        Function::new("from_json", &["json", "lenient"], Returns::First, |args, data_type| {
-            let (values, misfits) = decoded(&args[0], data_type, Fit::Loose)?;
-            match misfits.values().set_indices().next().filter(|_| !flag(&args[1])) {
-                Some(row) => {
-                    let value = excerpt(bytes_of(&args[0])?.value(row));
-                    Err(Error::sql(format!(
-                        "cannot cast {value} to {}; TRY_CAST gives NULL",
-                        type_name(data_type)
-                    )))
-                }
-                None => Ok(values),
-            }
-        });
     FROM_JSON.returning(data_type).call(vec![json, lit(lenient)])
 }
 
+static FROM_JSON: Function =
+    Function::new("from_json", &["json", "lenient"], Returns::First, |args, data_type| {
+        let (values, misfits) = decoded(&args[0], data_type, Fit::Loose)?;
+        match misfits.values().set_indices().next().filter(|_| !flag(&args[1])) {
+            Some(row) => {
+                let value = excerpt(bytes_of(&args[0])?.value(row));
+                Err(Error::sql(format!(
+                    "cannot cast {value} to {}; TRY_CAST gives NULL",
+                    type_name(data_type)
+                )))
+            }
+            None => Ok(values),
+        }
+    });
+
 /// Text as JSON, with the same choice.
 pub(crate) fn parse_json(text: Expr, lenient: bool) -> Expr {
-    static PARSE_JSON: Function =
-        Function::new("parse_json", &["text", "lenient"], Returns::Type(JSON), |args, _| {
-            let lenient = flag(&args[1]);
-            build_json(bytes_of(&args[0])?.iter().map(|text| match text {
-                Some(text) if !json::validate(text) && !lenient => {
-                    Err(Error::sql(format!("{} is not JSON; TRY_CAST gives NULL", excerpt(text))))
-                }
-                text => Ok(text.filter(|text| json::validate(text))),
-            }))
-        });
     PARSE_JSON.call(vec![text, lit(lenient)])
 }
+
+static PARSE_JSON: Function =
+    Function::new("parse_json", &["text", "lenient"], Returns::Type(JSON), |args, _| {
+        let lenient = flag(&args[1]);
+        build_json(bytes_of(&args[0])?.iter().map(|text| match text {
+            Some(text) if !json::validate(text) && !lenient => {
+                Err(Error::sql(format!("{} is not JSON; TRY_CAST gives NULL", excerpt(text))))
+            }
+            text => Ok(text.filter(|text| json::validate(text))),
+        }))
+    });
 
 /// Text that sorts as the JSON values do. After a zero byte comes the value itself.
 pub(crate) static JSON_ORDER: Function =
@@ -190,35 +212,31 @@ pub(crate) fn narrow_sum(
     within_64_bits: bool,
     groups: impl Iterator<Item = Expr>,
 ) -> Expr {
-    static NARROW: Function = Function::new(
-        "narrow_sum",
-        &["sum", "bounded", "…"],
-        Returns::First,
-        |args, data_type| {
-            let narrow = cast(&args[0], data_type)?;
-            let bounded = narrow.as_primitive_opt::<Decimal128Type>().filter(|_| flag(&args[1]));
-            let overflows = |&row: &usize| {
-                let whole = bounded.map(|sums| sums.value(row) / 10_i128.pow(sums.scale() as u32));
-                args[0].is_valid(row)
-                    && (narrow.is_null(row)
-                        || whole.is_some_and(|whole| i64::try_from(whole).is_err()))
-            };
-            let Some(row) = (0..narrow.len()).find(overflows) else { return Ok(narrow) };
-            let mut place = String::new();
-            for group in args[2..].chunks_exact(2).filter(|group| group[1].is_valid(row)) {
-                let (name, value) =
-                    (bytes_of(&group[0].slice(row, 1))?, json_of(&group[1].slice(row, 1))?);
-                let name = name.value(0).rsplit(|&byte| byte == b'.').next().unwrap_or_default();
-                place += &format!(
-                    "{} {} {}",
-                    if place.is_empty() { " for" } else { "," },
-                    excerpt(name),
-                    excerpt(value.value(0))
-                );
-            }
-            let limit = if bounded.is_some() { "64 bits".into() } else { type_name(data_type) };
-            Err(Error::sql(format!("SUM overflows {limit}{place}; {WIDEN}")))
-        },
-    );
     NARROW.returning(data_type).call([sum, lit(within_64_bits)].into_iter().chain(groups).collect())
 }
+
+static NARROW: Function =
+    Function::new("narrow_sum", &["sum", "bounded", "…"], Returns::First, |args, data_type| {
+        let narrow = cast(&args[0], data_type)?;
+        let bounded = narrow.as_primitive_opt::<Decimal128Type>().filter(|_| flag(&args[1]));
+        let overflows = |&row: &usize| {
+            let whole = bounded.map(|sums| sums.value(row) / 10_i128.pow(sums.scale() as u32));
+            args[0].is_valid(row)
+                && (narrow.is_null(row) || whole.is_some_and(|whole| i64::try_from(whole).is_err()))
+        };
+        let Some(row) = (0..narrow.len()).find(overflows) else { return Ok(narrow) };
+        let mut place = String::new();
+        for group in args[2..].chunks_exact(2).filter(|group| group[1].is_valid(row)) {
+            let (name, value) =
+                (bytes_of(&group[0].slice(row, 1))?, json_of(&group[1].slice(row, 1))?);
+            let name = name.value(0).rsplit(|&byte| byte == b'.').next().unwrap_or_default();
+            place += &format!(
+                "{} {} {}",
+                if place.is_empty() { " for" } else { "," },
+                excerpt(name),
+                excerpt(value.value(0))
+            );
+        }
+        let limit = if bounded.is_some() { "64 bits".into() } else { type_name(data_type) };
+        Err(Error::sql(format!("SUM overflows {limit}{place}; {WIDEN}")))
+    });

@@ -2,6 +2,8 @@
 
 mod documents;
 mod field;
+#[cfg(feature = "cluster")]
+mod identity;
 pub(crate) mod internal;
 mod records;
 
@@ -24,8 +26,11 @@ use datafusion::logical_expr::{
 
 pub(crate) use self::documents::{JSON_GET, TO_JSON};
 pub(crate) use self::field::BodyField;
+#[cfg(feature = "cluster")]
+pub(crate) use self::identity::Identity;
 pub(crate) use self::records::{last_header, of_the_clock, without_header};
 use super::schema::parse_type;
+use super::wasm::WasmUdf;
 use super::{JSON, body, json};
 use crate::{Error, Result};
 
@@ -38,11 +43,15 @@ pub(crate) fn all() -> impl Iterator<Item = Arc<ScalarUDF>> {
 pub(super) fn is_own(function: &ScalarUDF) -> bool {
     function.inner().downcast_ref::<Function>().is_some()
         || function.inner().downcast_ref::<BodyField>().is_some()
+        || function.inner().downcast_ref::<WasmUdf>().is_some()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "cluster", derive(serde::Serialize, serde::Deserialize))]
 enum Returns {
-    Type(DataType),
+    Type(
+        #[cfg_attr(feature = "cluster", serde(with = "super::cluster::wire::data_type"))] DataType,
+    ),
     /// The type of the first argument.
     First,
     /// The type of the first argument that is not JSON, if there is one.
@@ -100,7 +109,7 @@ impl Hash for Function {
     }
 }
 
-static ANY: LazyLock<Signature> = LazyLock::new(|| {
+pub(super) static ANY: LazyLock<Signature> = LazyLock::new(|| {
     Signature::one_of(
         vec![TypeSignature::Nullary, TypeSignature::VariadicAny],
         Volatility::Immutable,
@@ -204,7 +213,9 @@ pub(crate) fn build_bytes(
 }
 
 /// A JSON column of the canonical forms of valid texts.
-fn build_json<'a>(texts: impl Iterator<Item = Result<Option<&'a [u8]>>>) -> Result<ArrayRef> {
+pub(super) fn build_json<'a>(
+    texts: impl Iterator<Item = Result<Option<&'a [u8]>>>,
+) -> Result<ArrayRef> {
     let (mut ends, mut out, mut nulls) = (vec![0], Vec::new(), NullBufferBuilder::new(0));
     for text in texts {
         let text = text?.map(json::trim).filter(|&text| text != b"null");
@@ -219,16 +230,21 @@ fn build_json<'a>(texts: impl Iterator<Item = Result<Option<&'a [u8]>>>) -> Resu
     )?))
 }
 
-fn at(array: &BinaryViewArray, row: usize) -> Option<&[u8]> {
+pub(super) fn at(array: &BinaryViewArray, row: usize) -> Option<&[u8]> {
     array.is_valid(row).then(|| array.value(row))
 }
 
 /// Enough of some bytes to recognise them in a message, with nothing that a terminal would obey.
 pub(crate) fn excerpt(bytes: &[u8]) -> String {
     const LENGTH: usize = 80;
-    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(LENGTH)]);
+    let text = printable(&String::from_utf8_lossy(&bytes[..bytes.len().min(LENGTH)]));
+    if bytes.len() > LENGTH { text + "…" } else { text }
+}
+
+/// The text with its control characters spelled out.
+pub(super) fn printable(text: &str) -> String {
     let visible = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
-    text.chars().map(visible).chain((bytes.len() > LENGTH).then(|| "…".into())).collect()
+    text.chars().map(visible).collect()
 }
 
 fn not_an_object(function: &str, text: &[u8]) -> Error {

@@ -22,6 +22,7 @@ use crate::{Error, Result};
 
 /// How closely a value has to match a type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "cluster", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Fit {
     /// As a schema demands: 5 is no text, and "5" is no number.
     Exact,

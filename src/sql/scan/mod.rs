@@ -2,21 +2,22 @@
 //! operator's partitions take from, so every core is busy even on a single segment.
 
 mod reading;
+#[cfg(feature = "cluster")]
+pub(super) mod remote;
 mod source;
 
 use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::catalog::Session;
+
 use datafusion::common::Statistics;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::error::{DataFusionError, Result as DfResult};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::Expr;
+
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
@@ -27,9 +28,9 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::Mutex;
 
-use self::reading::Reading;
+pub(super) use self::reading::Reading;
 pub(crate) use self::source::Source;
-use super::body::Body;
+
 use super::view::Batches;
 use crate::Result;
 
@@ -41,24 +42,15 @@ pub(super) struct ScanExec {
 }
 
 impl ScanExec {
-    pub fn new(
-        state: &dyn Session,
-        source: Arc<Source>,
-        body: Arc<Body>,
-        table: &SchemaRef,
-        projection: Vec<usize>,
-        filters: &[Expr],
-        limit: Option<usize>,
-    ) -> DfResult<Self> {
-        let reading = Arc::new(Reading::new(state, source, body, table, projection, filters)?);
-        let partitions = if limit.is_some() { 1 } else { state.config().target_partitions() };
+    pub fn new(reading: Reading, partitions: usize, limit: Option<usize>) -> Self {
+        let partitions = if limit.is_some() { 1 } else { partitions };
         let properties = PlanProperties::new(
             EquivalenceProperties::new(reading.schema.clone()),
             Partitioning::UnknownPartitioning(partitions),
             EmissionType::Incremental,
             Boundedness::Bounded,
         );
-        Ok(Self::start(reading, limit, Arc::new(properties)))
+        Self::start(Arc::new(reading), limit, Arc::new(properties))
     }
 
     /// How many records it gives at most.

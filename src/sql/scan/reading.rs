@@ -20,21 +20,21 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::Source;
 use crate::Result;
-use crate::log::segment::{Column, Stats};
+use crate::log::segment::{Column, OPEN_AHEAD, Stats};
 use crate::sql::BATCH_ROWS;
 use crate::sql::body::{Body, Decoded};
-use crate::sql::messages::{COLUMNS, TableColumn};
+use crate::sql::messages::{COLUMNS, TableColumn, schema_of};
 use crate::sql::prune::Facts;
-use crate::sql::view::{Batches, OPEN_AHEAD, Part, Run, scatter, unshared};
+use crate::sql::view::{Batches, Part, Run, scatter, unshared};
 
 /// Values are parsed while their pages are still in the processor's cache.
 const VALUE_BATCH_ROWS: usize = 2048;
 
-pub(super) struct Reading {
+pub(in crate::sql) struct Reading {
     pub source: Arc<Source>,
     pub schema: SchemaRef,
-    body: Arc<Body>,
-    projection: Vec<TableColumn>,
+    pub body: Arc<Body>,
+    pub projection: Vec<TableColumn>,
     filters: Vec<Arc<Filter>>,
 }
 
@@ -62,10 +62,10 @@ impl Reading {
         state: &dyn Session,
         source: Arc<Source>,
         body: Arc<Body>,
-        table: &SchemaRef,
-        projection: Vec<usize>,
+        projection: Vec<TableColumn>,
         filters: &[Expr],
     ) -> Result<Self> {
+        let table = schema_of(&COLUMNS, &body);
         let compile = |condition: &Expr| {
             let condition = unnormalize_col(condition.clone());
             let names = condition.column_refs().into_iter();
@@ -79,9 +79,25 @@ impl Reading {
         };
         // What hides a record comes first, so that no condition of the user's can fail on it.
         let filters = source.sight.iter().chain(filters).map(compile).collect::<Result<_>>()?;
-        let schema = Arc::new(table.project(&projection)?);
-        let projection = projection.into_iter().map(|index| COLUMNS[index]).collect();
-        Ok(Self { source, schema, body, projection, filters })
+        Ok(Self { source, schema: schema_of(&projection, &body), body, projection, filters })
+    }
+
+    #[cfg(feature = "cluster")]
+    pub fn conditions(&self) -> impl Iterator<Item = &Expr> {
+        self.filters.iter().map(|filter| &filter.condition)
+    }
+
+    /// Whether it parses values.
+    #[cfg(feature = "cluster")]
+    pub fn may_notice(&self) -> bool {
+        let mut columns =
+            self.filters.iter().flat_map(|filter| &filter.columns).chain(&self.projection);
+        self.sets_aside() || self.body.parses && columns.any(|column| *column == TableColumn::Body)
+    }
+
+    /// Whether statistics leave open that a record of that view passes.
+    pub fn may_pass(&self, view: usize, stats: &Stats) -> bool {
+        self.open_filters(view, stats).is_some()
     }
 
     /// The filters that statistics leave open, or `None` where no record can pass.
@@ -100,10 +116,10 @@ impl Reading {
         let views = self.source.views.iter().enumerate();
         let parts =
             views.flat_map(|(index, view)| view.live_parts().map(move |part| (index, part)));
-        parts.filter(|(view, part)| self.open_filters(*view, &part.stats).is_some())
+        parts.filter(|(view, part)| self.may_pass(*view, &part.stats))
     }
 
-    pub fn work(self: Arc<Self>) -> impl Stream<Item = Result<Work>> + Send {
+    pub(super) fn work(self: Arc<Self>) -> impl Stream<Item = Result<Work>> + Send {
         let parts: Vec<_> = self.parts().map(|(view, part)| (view, part.clone())).collect();
         let open = move |(view, part): (usize, Part)| {
             let reading = self.clone();
@@ -115,7 +131,7 @@ impl Reading {
                     return Ok::<_, crate::Error>(vec![work(Rows::Counted(part.records as usize))]);
                 }
                 let runs = part.runs().await?.iter();
-                let runs = runs.filter(|run| reading.open_filters(view, &run.stats).is_some());
+                let runs = runs.filter(|run| reading.may_pass(view, &run.stats));
                 Ok(runs.map(|run| work(Rows::Run(run.clone()))).collect())
             }
         };
@@ -231,9 +247,7 @@ impl Slice<'_> {
             body.text(values.as_binary_view(), self.batch.column_by_name(Column::Headers.name()));
         let Decoded { body: decoded, misfits, unknown } = body.decode(values.clone())?;
         if !unknown.is_empty() {
-            let known = &mut source.noticed.lock().unknown;
-            let room = 20_usize.saturating_sub(known.len());
-            known.extend(unknown.into_iter().take(room));
+            source.noticed.lock().add_unknown(unknown);
         }
         if let Some(row) = misfits.set_indices().next() {
             let offset = self
@@ -241,10 +255,7 @@ impl Slice<'_> {
                 .as_primitive::<Int64Type>()
                 .value(row);
             let first = (run.0, offset, body.complaint(values.slice(row, 1))?);
-            let rows = scatter(selected, skip, &misfits);
-            let mut noticed = source.noticed.lock();
-            noticed.misfits.entry(run).and_modify(|known| *known = &*known | &rows).or_insert(rows);
-            noticed.first_misfit = noticed.first_misfit.take().into_iter().chain([first]).min();
+            source.noticed.lock().add_misfits(run, scatter(selected, skip, &misfits), Some(first));
         }
         let names = self.batch.schema();
         let columns = names

@@ -36,6 +36,24 @@ pub(super) struct Noticed {
     pub unknown: BTreeSet<String>,
 }
 
+impl Noticed {
+    pub fn add_misfits(
+        &mut self,
+        run: (i32, i64),
+        rows: BooleanBuffer,
+        first: Option<(i32, i64, String)>,
+    ) {
+        self.misfits.entry(run).and_modify(|known| *known = &*known | &rows).or_insert(rows);
+        self.first_misfit = self.first_misfit.take().into_iter().chain(first).min();
+    }
+
+    pub fn add_unknown(&mut self, names: BTreeSet<String>) {
+        const MOST: usize = 20;
+        let room = MOST.saturating_sub(self.unknown.len());
+        self.unknown.extend(names.into_iter().take(room));
+    }
+}
+
 impl Source {
     pub fn new(store: &Store, topic: &str, views: Vec<View>) -> Self {
         Self {

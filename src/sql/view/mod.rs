@@ -1,6 +1,9 @@
 //! A partition as a statement sees it: a snapshot's segments, with what earlier statements did to
 //! them laid on top. Nothing here is ever changed in place, and nothing is read before it is needed.
 
+#[cfg(feature = "cluster")]
+mod travel;
+
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
@@ -13,16 +16,15 @@ use datafusion::arrow::datatypes::Int64Type;
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::OnceCell;
 
+#[cfg(feature = "cluster")]
+pub(crate) use self::travel::Runs;
 use super::spill::{Held, Shelf};
 use crate::Result;
 use crate::log::Snapshot;
 use crate::log::segment::{
-    Column, Segment, SegmentReader, Stats, no_headers, record_schema, timestamps,
+    Column, OPEN_AHEAD, Segment, SegmentReader, Stats, no_headers, record_schema, timestamps,
 };
 use crate::store::Objects;
-
-/// How many segments' footers are fetched at a time.
-pub(crate) const OPEN_AHEAD: usize = 32;
 
 #[derive(Clone, Default)]
 pub(crate) struct View {
@@ -68,16 +70,13 @@ pub(crate) type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
 impl View {
     pub fn of(snapshot: &Snapshot, objects: &Objects, cursors: Vec<(String, i64, i64)>) -> Self {
-        let part = |segment: &Segment| Part {
-            stored: Some(Arc::new((objects.clone(), segment.clone()))),
-            runs: Arc::default(),
-            stats: segment.stats,
-            records: segment.records,
-            edited: false,
-        };
         Self {
             partition: snapshot.partition(),
-            parts: snapshot.segments().iter().map(part).collect(),
+            parts: snapshot
+                .segments()
+                .iter()
+                .map(|segment| Part::stored(objects, segment))
+                .collect(),
             next_offset: snapshot.next_offset(),
             cleaned: snapshot.cleaned().to_vec(),
             cursors,
@@ -86,6 +85,11 @@ impl View {
 
     pub fn records(&self) -> u64 {
         self.parts.iter().map(|part| part.records).sum()
+    }
+
+    /// About the size of its segments, once they are rewritten.
+    pub fn bytes(&self) -> u64 {
+        self.parts.iter().map(Part::bytes).sum()
     }
 
     pub fn live_parts(&self) -> impl DoubleEndedIterator<Item = &Part> {
@@ -133,13 +137,24 @@ impl View {
 }
 
 impl Part {
+    pub fn stored(objects: &Objects, segment: &Segment) -> Self {
+        Self {
+            stored: Some(Arc::new((objects.clone(), segment.clone()))),
+            runs: Arc::default(),
+            stats: segment.stats,
+            records: segment.records,
+            edited: false,
+        }
+    }
+
     /// A few records that are in no segment.
     pub fn in_memory(batch: RecordBatch) -> Self {
         let run = Run::new(Stats::of(&batch), Rows::Held(Arc::new(Held::Memory(batch, None))));
         Self::loose([run].into_iter().filter(|run| run.records() > 0).collect())
     }
 
-    fn loose(runs: Vec<Run>) -> Self {
+    /// Runs that stand for no segment.
+    pub fn loose(runs: Vec<Run>) -> Self {
         Self {
             stored: None,
             stats: runs.iter().map(|run| run.stats).fold(Stats::default(), Stats::then),

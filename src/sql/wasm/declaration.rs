@@ -1,0 +1,168 @@
+//! `CREATE FUNCTION`, and the types that can cross into a module.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, BinaryViewArray, BooleanArray, Float64Array, Int32Array, Int64Array,
+};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type};
+use datafusion::sql::sqlparser::ast::{
+    self, CreateFunction, CreateFunctionBody, FunctionBehavior, FunctionCalledOnNull,
+    FunctionReturnType,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::sql::functions::{build_json, encoded};
+use crate::sql::{JSON, json};
+use crate::{Error, Result};
+
+const FORM: &str = "declare a function as CREATE FUNCTION name(BYTEA, …) RETURNS BYTEA LANGUAGE wasm AS 'file.wasm'";
+
+#[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Declaration {
+    pub name: String,
+    /// The module's file, as the policy spells it.
+    pub path: String,
+    /// The function's name in the module.
+    pub(super) export: String,
+    pub(super) parameters: Vec<Type>,
+    pub(super) returns: Type,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) enum Type {
+    Bytes,
+    Text,
+    Json,
+    Boolean,
+    Int,
+    BigInt,
+    Double,
+}
+
+impl Declaration {
+    pub fn of(create: &CreateFunction) -> Result<Self> {
+        let malformed = || Error::sql(FORM);
+        let text = |expr: &ast::Expr| match expr {
+            ast::Expr::Value(text) => text.value.clone().into_string().ok_or_else(malformed),
+            _ => Err(malformed()),
+        };
+        let (
+            [name],
+            Some(FunctionReturnType::DataType(returns)),
+            Some(CreateFunctionBody::AsBeforeOptions { body, link_symbol }),
+            Some(language),
+        ) = (&create.name.0[..], &create.return_type, &create.function_body, &create.language)
+        else {
+            return Err(malformed());
+        };
+        let arguments = create.args.as_deref().unwrap_or_default();
+        if !language.value.eq_ignore_ascii_case("wasm")
+            || arguments.iter().any(|given| given.mode.is_some() || given.default_expr.is_some())
+        {
+            return Err(malformed());
+        }
+        if create.behavior == Some(FunctionBehavior::Volatile)
+            || create.called_on_null == Some(FunctionCalledOnNull::CalledOnNullInput)
+        {
+            return Err(Error::sql(
+                "a function's result follows from its arguments alone, and it is never called on NULL",
+            ));
+        }
+        let export = name.as_ident().ok_or_else(malformed)?.value.clone();
+        if !export.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+            return Err(Error::sql("a function's name has only letters, digits and '_'"));
+        }
+        Ok(Self {
+            name: export.to_ascii_lowercase(),
+            path: text(body)?,
+            export: link_symbol.as_ref().map_or(Ok(export), text)?,
+            parameters: arguments.iter().map(|a| Type::of(&a.data_type)).collect::<Result<_>>()?,
+            returns: Type::of(returns)?,
+        })
+    }
+}
+
+impl Type {
+    fn of(spelled: &ast::DataType) -> Result<Self> {
+        Ok(match spelled.to_string().to_ascii_uppercase().as_str() {
+            "BYTEA" => Self::Bytes,
+            "TEXT" | "VARCHAR" => Self::Text,
+            "JSON" | "JSONB" => Self::Json,
+            "BOOLEAN" | "BOOL" => Self::Boolean,
+            "INT" | "INTEGER" => Self::Int,
+            "BIGINT" => Self::BigInt,
+            "DOUBLE" | "DOUBLE PRECISION" => Self::Double,
+            other => {
+                return Err(Error::sql(format!(
+                    "a function takes and returns BYTEA, TEXT, JSON, BOOLEAN, INT, BIGINT or DOUBLE, not {other}"
+                )));
+            }
+        })
+    }
+
+    pub fn data_type(self) -> DataType {
+        match self {
+            Self::Bytes => DataType::BinaryView,
+            Self::Text => DataType::Utf8View,
+            Self::Json => JSON,
+            Self::Boolean => DataType::Boolean,
+            Self::Int => DataType::Int32,
+            Self::BigInt => DataType::Int64,
+            Self::Double => DataType::Float64,
+        }
+    }
+
+    /// Each value of a column of this type as bytes. A number is a little-endian word.
+    pub fn bytes(self, column: &dyn Array) -> Result<BinaryViewArray> {
+        fn words<T>(
+            values: impl Iterator<Item = Option<T>>,
+            bits: fn(T) -> i64,
+        ) -> BinaryViewArray {
+            values.map(|value| value.map(|value| bits(value).to_le_bytes())).collect()
+        }
+        let typed = || cast(column, &self.data_type());
+        Ok(match self {
+            Self::Bytes | Self::Text | Self::Json => encoded(column)?,
+            Self::Boolean => words(typed()?.as_boolean().iter(), i64::from),
+            Self::Int => words(typed()?.as_primitive::<Int32Type>().iter(), i64::from),
+            Self::BigInt => words(typed()?.as_primitive::<Int64Type>().iter(), |n| n),
+            Self::Double => {
+                words(typed()?.as_primitive::<Float64Type>().iter(), |x| x.to_bits() as i64)
+            }
+        })
+    }
+
+    /// The reverse of [`Self::bytes`], for values that [`Self::misfit`] has passed.
+    pub fn column(self, values: BinaryViewArray) -> Result<ArrayRef> {
+        let words = values.iter().map(|value| value.map(word));
+        Ok(match self {
+            Self::Bytes | Self::Text => cast(&values, &self.data_type())?,
+            Self::Json => build_json(values.iter().map(Ok))?,
+            Self::Boolean => Arc::new(words.map(|w| Some(w? != 0)).collect::<BooleanArray>()),
+            Self::Int => Arc::new(words.map(|w| Some(w? as i32)).collect::<Int32Array>()),
+            Self::BigInt => Arc::new(words.collect::<Int64Array>()),
+            Self::Double => {
+                Arc::new(words.map(|w| Some(f64::from_bits(w? as u64))).collect::<Float64Array>())
+            }
+        })
+    }
+
+    /// What a module's result should have been, if it is no value of this type.
+    pub fn misfit(self, result: &[u8]) -> Option<&'static str> {
+        match self {
+            Self::Text => str::from_utf8(result).is_err().then_some("UTF-8 text"),
+            Self::Json => (!json::validate(result)).then_some("JSON"),
+            _ => None,
+        }
+    }
+
+    pub fn is_bytes(self) -> bool {
+        matches!(self, Self::Bytes | Self::Text | Self::Json)
+    }
+}
+
+pub(super) fn word(bytes: &[u8]) -> i64 {
+    bytes.first_chunk().map_or(0, |word| i64::from_le_bytes(*word))
+}

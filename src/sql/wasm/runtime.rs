@@ -1,0 +1,188 @@
+//! Runs a module in Wasmtime. It is given no imports, so all it can do is compute, and fuel rather
+//! than a clock ends a runaway, so a call that fails does so on every machine.
+
+use std::collections::VecDeque;
+use std::sync::LazyLock;
+
+use parking_lot::Mutex;
+use wasmtime::{
+    Config, Engine, Func, Memory, Store, StoreLimits, StoreLimitsBuilder, Trap, TypedFunc, Val,
+};
+
+use super::Function;
+use super::declaration::{Type, word};
+use crate::log::Module;
+use crate::sql::functions::printable;
+use crate::{Error, Result};
+
+/// About as many instructions, for each call.
+const FUEL: u64 = 100_000_000;
+const FUEL_PER_BYTE: u64 = 1000;
+const MEMORY_BYTES: usize = 256 << 20;
+const TABLE_ELEMENTS: usize = 100_000;
+
+/// How many compiled modules a process keeps.
+const CACHED: usize = 64;
+
+/// In place of a pointer and a length.
+const NULL: i64 = -1;
+
+pub(super) struct Instance {
+    store: Store<StoreLimits>,
+    function: Func,
+    parameters: Vec<Type>,
+    returns: Type,
+    /// Only where bytes are passed or returned.
+    memory: Option<Memory>,
+    /// Only where bytes are passed.
+    alloc: Option<TypedFunc<u32, u32>>,
+    values: Vec<Val>,
+}
+
+fn compiled(module: &Module) -> Result<wasmtime::Module> {
+    static ENGINE: LazyLock<Result<Engine>> = LazyLock::new(|| {
+        let mut config = Config::new();
+        // The same bits on every processor.
+        config.cranelift_nan_canonicalization(true).relaxed_simd_deterministic(true);
+        Engine::new(config.consume_fuel(true)).map_err(explain)
+    });
+    static CACHE: Mutex<VecDeque<(String, wasmtime::Module)>> = Mutex::new(VecDeque::new());
+    let mut cache = CACHE.lock();
+    if let Some((_, compiled)) = cache.iter().find(|(hash, _)| hash == module.hash()) {
+        return Ok(compiled.clone());
+    }
+    let compiled = wasmtime::Module::new(&ENGINE.clone()?, module.bytes()?)
+        .map_err(|error| explain(error).at("it is not valid WebAssembly"))?;
+    cache.truncate(CACHED - 1);
+    cache.push_front((module.hash().into(), compiled.clone()));
+    Ok(compiled)
+}
+
+fn explain(error: wasmtime::Error) -> Error {
+    Error::sql(match error.downcast_ref() {
+        Some(Trap::OutOfFuel) => {
+            format!(
+                "it ran out of fuel, which is {FUEL} instructions and {FUEL_PER_BYTE} for each byte"
+            )
+        }
+        Some(trap) => trap.to_string(),
+        None => {
+            let cause = error.root_cause().to_string();
+            printable(&cause.lines().take(2).map(str::trim).collect::<Vec<_>>().join(" "))
+        }
+    })
+}
+
+/// The WebAssembly types of a parameter, and that of a result.
+fn lowered(of: Type) -> (&'static str, &'static str) {
+    match of {
+        Type::Bytes | Type::Text | Type::Json => ("i32, i32", "i64"),
+        Type::Boolean | Type::Int => ("i32", "i32"),
+        Type::BigInt => ("i64", "i64"),
+        Type::Double => ("f64", "f64"),
+    }
+}
+
+impl Instance {
+    /// Fails unless the module follows the calling convention for this function.
+    pub fn new(Function { declaration, module }: &Function) -> Result<Self> {
+        let module = compiled(module)?;
+        if let Some(import) = module.imports().next() {
+            return Err(Error::sql(format!(
+                "it imports {:?} from {:?}, and a module is given no imports; build it for wasm32-unknown-unknown",
+                import.name(),
+                import.module()
+            )));
+        }
+        let limits = StoreLimitsBuilder::new()
+            .memories(1)
+            .memory_size(MEMORY_BYTES)
+            .tables(4)
+            .table_elements(TABLE_ELEMENTS)
+            .trap_on_grow_failure(true);
+        let mut store = Store::new(module.engine(), limits.build());
+        store.limiter(|limits| limits);
+        store.set_fuel(FUEL).map_err(explain)?;
+        let instance = wasmtime::Instance::new(&mut store, &module, &[])
+            .map_err(|error| explain(error).at("it does not start"))?;
+
+        let (parameters, returns) = (declaration.parameters.clone(), declaration.returns);
+        let export = &declaration.export;
+        let lacks = |what: &str| Error::sql(format!("it does not export {what}"));
+        let function = instance.get_func(&mut store, export);
+        let function = function.ok_or_else(|| lacks(&format!("a function {export:?}")))?;
+        let signature = function.ty(&store);
+        let found = format!("({}) -> {}", listed(signature.params()), listed(signature.results()));
+        let wanted = listed(parameters.iter().map(|&parameter| lowered(parameter).0));
+        let wanted = format!("({wanted}) -> {}", lowered(returns).1);
+        if found != wanted {
+            return Err(Error::sql(format!(
+                "its {export:?} is {found}, and the declaration needs {wanted}"
+            )));
+        }
+        let takes_bytes = parameters.iter().any(|parameter| parameter.is_bytes());
+        let memory = (takes_bytes || returns.is_bytes())
+            .then(|| instance.get_memory(&mut store, "memory").ok_or_else(|| lacks("its memory")))
+            .transpose()?;
+        let alloc = takes_bytes.then(|| instance.get_typed_func(&mut store, "alloc")).transpose();
+        let alloc = alloc.map_err(|_| lacks("a function alloc(i32) -> i32"))?;
+        Ok(Self { store, function, parameters, returns, memory, alloc, values: Vec::new() })
+    }
+
+    /// Appends the result to `out`, and returns false if it is NULL.
+    pub fn call(&mut self, arguments: &[&[u8]], out: &mut Vec<u8>) -> Result<bool> {
+        let passed = || self.parameters.iter().zip(arguments);
+        let length = passed().filter(|(of, _)| of.is_bytes()).map(|(_, bytes)| bytes.len()).sum();
+        if length > MEMORY_BYTES {
+            return Err(Error::sql(format!("its arguments exceed {MEMORY_BYTES} bytes")));
+        }
+        self.store.set_fuel(FUEL + FUEL_PER_BYTE * length as u64).map_err(explain)?;
+        let (mut at, mut room) = (0, &mut [][..]);
+        if let (Some(alloc), Some(memory)) = (&self.alloc, self.memory) {
+            at = alloc.call(&mut self.store, length as u32).map_err(explain)? as usize;
+            let inside = memory.data_mut(&mut self.store).get_mut(at..at + length);
+            room = inside.ok_or_else(|| outside("alloc", at, length))?;
+        }
+        self.values.clear();
+        for (of, &bytes) in passed() {
+            match of {
+                Type::Bytes | Type::Text | Type::Json => {
+                    self.values.extend([Val::I32(at as i32), Val::I32(bytes.len() as i32)]);
+                    let (place, rest) = room.split_at_mut(bytes.len());
+                    place.copy_from_slice(bytes);
+                    (at, room) = (at + bytes.len(), rest);
+                }
+                Type::Boolean | Type::Int => self.values.push(Val::I32(word(bytes) as i32)),
+                Type::BigInt => self.values.push(Val::I64(word(bytes))),
+                Type::Double => self.values.push(Val::F64(word(bytes) as u64)),
+            }
+        }
+        let mut result = [Val::I32(0)];
+        self.function.call(&mut self.store, &self.values, &mut result).map_err(explain)?;
+        let result = match result[0] {
+            Val::I32(number) => number.into(),
+            Val::F64(bits) => bits as i64,
+            other => other.i64().unwrap_or(NULL),
+        };
+        match self.memory.filter(|_| self.returns.is_bytes()) {
+            None => out.extend(result.to_le_bytes()),
+            Some(_) if result == NULL => return Ok(false),
+            Some(memory) => {
+                let (at, length) = ((result >> 32) as u32 as usize, result as u32 as usize);
+                let inside = memory.data(&self.store).get(at..at + length);
+                out.extend_from_slice(inside.ok_or_else(|| outside("it", at, length))?);
+            }
+        }
+        Ok(true)
+    }
+}
+
+fn listed(items: impl Iterator<Item = impl ToString>) -> String {
+    items.map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn outside(who: &str, at: usize, length: usize) -> Error {
+    Error::sql(format!(
+        "{who} returned a bad pointer: the {length} bytes at {at} are outside the module's memory"
+    ))
+}
