@@ -29,9 +29,19 @@
 //! [`Topic::fetch`] reads records, [`Store::query`] and [`Store::register`] offer them to SQL, and a
 //! [`Maintainer`] runs passes and collects garbage in the background. Everything needs a Tokio
 //! runtime. The crates whose types appear in this API are re-exported.
+//!
+//! Every [`Error`] has an [`ErrorKind`], and says whether a retry can help. A future can be dropped at
+//! any point, which leaves each partition in its old state or its new.
+//!
+//! | cargo feature | default | adds |
+//! |---|---|---|
+//! | `cloud` | yes | `s3://`, `gs://` and `az://` in [`Store::open`] |
+//! | `wasm` | yes | policies with `CREATE FUNCTION` |
+//! | `cli`, `kafka` | yes | the `lithify` binary, and its `kafka` command |
+//! | `cluster` | no | [`CompactOptions::cluster`], [`QueryOptions::cluster`] and the binary's servers |
 
 #![warn(missing_docs)]
-// File formats and much of the reporting serve only the command line.
+// Much of the reporting serves only the command line.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used))]
 
@@ -39,12 +49,14 @@
 mod cluster;
 mod compact;
 mod error;
+#[cfg(feature = "cli")]
 mod formats;
 mod log;
 mod maintain;
 mod policy;
 mod sql;
 mod store;
+mod words;
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use super::failure::Outcome;
 use super::progress::{Progress, Unit};
-use super::{Context, output, units};
+use super::{Context, output};
 use crate::ErrorKind;
 use crate::formats::{Input, ReadOptions, Source};
 use crate::log::{AppendOptions, Appended, AppendedRange, OffsetMode, Store, Topic};
 use crate::policy::TopicOptions;
+use crate::words::counted;
 
 /// Append records or rows from files or stdin: all of them, or on bad input none
 #[derive(clap::Args)]
@@ -73,7 +74,7 @@ async fn create(store: &Store, name: &str, partitions: i32) -> Outcome<Topic> {
         Ok((topic, warnings)) => {
             output::note(format_args!(
                 "created topic {name} with {}",
-                units::count(partitions, "partition")
+                counted(partitions, "partition")
             ));
             output::warn(warnings);
             Ok(topic)
@@ -84,8 +85,7 @@ async fn create(store: &Store, name: &str, partitions: i32) -> Outcome<Topic> {
 }
 
 fn text(topic: &Topic, appended: &Appended) -> String {
-    let mut text =
-        format!("appended {} to {}", units::count(appended.records, "record"), topic.name());
+    let mut text = format!("appended {} to {}", counted(appended.records, "record"), topic.name());
     let written: Vec<_> = appended.partitions.iter().filter(|range| range.records > 0).collect();
     match written[..] {
         [] => {}

@@ -13,6 +13,7 @@ use super::table::{Kind, Table};
 use super::{Context, output, topic, units};
 use crate::log::{CheckpointInfo, CursorInfo, Settings, Snapshot, Topic};
 use crate::maintain::Outlook;
+use crate::words::counted;
 
 const AXIS_CELLS: usize = 48;
 const LEGEND: &str = "[ a segment starts   = clean   # dirty   . no segment";
@@ -99,8 +100,8 @@ impl Partition {
         let mut lines = vec![
             format!(
                 "\npartition {partition}: {} in {}, {}, {:.0}% dirty",
-                units::count(self.records, "record"),
-                units::count(self.segments, "segment"),
+                counted(self.records, "record"),
+                counted(self.segments, "segment"),
                 units::size(self.bytes),
                 outlook.dirty_ratio * 100.0,
             ),

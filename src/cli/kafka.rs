@@ -14,6 +14,7 @@ use super::{Context, output, units};
 use crate::Error;
 use crate::formats::kafka::{self, Cluster, Counter, MirrorOptions, Mirrored, Registry};
 use crate::sql::avro::SchemaId;
+use crate::words::counted;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -138,8 +139,8 @@ impl Mirror {
         let topics: Vec<&Mirrored> = outcomes.iter().flatten().collect();
         if !topics.is_empty() {
             let line = |mirrored: &&Mirrored| {
-                let records = units::count(mirrored.records, "record");
-                let partitions = units::count(mirrored.partitions, "partition");
+                let records = counted(mirrored.records, "record");
+                let partitions = counted(mirrored.partitions, "partition");
                 format!("mirrored {records} to {} ({partitions})\n", mirrored.topic)
             };
             let records: u64 = topics.iter().map(|mirrored| mirrored.records).sum();
@@ -186,7 +187,7 @@ impl Replay {
         let replayed = replay.run(&context.stop).await?;
         drop(progress);
         output::warn(&replayed.warnings);
-        let records = units::count(replayed.records, "record");
+        let records = counted(replayed.records, "record");
         context.report(&replayed, format_args!("replayed {records} to {}", replayed.topic))
     }
 }
@@ -227,7 +228,7 @@ impl Schemas {
         let topic = kafka::Schemas::new(registry).adopt(&topic, &ids, &given).await?;
         let config = topic.config();
         let mut text =
-            format!("{} has {}", topic.name(), units::count(config.avro.len(), "Avro schema"));
+            format!("{} has {}", topic.name(), counted(config.avro.len(), "Avro schema"));
         text.extend(config.avro.keys().map(|id| format!("\n  {id}")));
         text.extend(config.schema.iter().map(|schema| format!("\nschema: {schema}")));
         context.report(&json!({ "avro": config.avro, "schema": config.schema }), text)

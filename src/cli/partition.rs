@@ -5,6 +5,7 @@ use serde_json::json;
 use super::failure::Outcome;
 use super::table::{Kind, Table};
 use super::{Context, output, units};
+use crate::words::counted;
 
 /// Show each partition's log start and next offset, or the offset for a time
 #[derive(clap::Args)]
@@ -77,7 +78,7 @@ impl Truncate {
     pub(super) async fn run(self, context: &Context) -> Outcome {
         let Self { topic, before, partition } = self;
         let removed = context.store.topic(&topic).await?.truncate(before, partition).await?;
-        let text = format!("removed {} below offset {before}", units::count(removed, "record"));
+        let text = format!("removed {} below offset {before}", counted(removed, "record"));
         context.report(&json!({"removed": removed, "before": before}), text)
     }
 }

@@ -7,6 +7,7 @@ use super::{Context, output, units};
 use crate::formats::{ExportOptions, export};
 use crate::policy::QueryOptions;
 use crate::sql::Rows;
+use crate::words::counted;
 
 /// Run a SELECT. A topic is a table by its name, and its state is state.<name>
 #[derive(clap::Args)]
@@ -103,7 +104,7 @@ impl Export {
         let exported = export(rows, &to, options).await?;
         drop(progress);
         output::warn(&exported.warnings);
-        let (rows, size) = (units::count(exported.rows, "row"), units::size(exported.bytes));
+        let (rows, size) = (counted(exported.rows, "row"), units::size(exported.bytes));
         let text = match &exported.files[..] {
             [file] => format!("exported {rows} to {file} ({size})"),
             files => format!("exported {rows} to {} files in {to} ({size})", files.len()),

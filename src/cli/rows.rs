@@ -13,10 +13,11 @@ use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 use futures::TryStreamExt;
 
 use super::failure::Outcome;
+use super::output;
 use super::table::{Kind, Table};
-use super::{output, units};
 use crate::Result;
 use crate::sql::{Rows, body, json};
+use crate::words::counted;
 
 /// A table takes its widths from this many rows at a time.
 const PAGE_ROWS: usize = 1000;
@@ -146,7 +147,7 @@ impl Printer {
             Self::Table(table) => return table.print(),
             Self::Csv(Csv { defused: cells @ 1.., .. }) => output::warn([format!(
                 "put a ' before {} that a spreadsheet would run as a formula; --verbatim does not",
-                units::count(cells, "value")
+                counted(cells, "value")
             )]),
             Self::Csv(_) | Self::Json | Self::Plan => {}
         }

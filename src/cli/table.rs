@@ -6,7 +6,8 @@
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::failure::Outcome;
-use super::{output, units};
+use super::output;
+use crate::words::counted;
 
 const GAP: &str = "  ";
 /// Text is not cut to less than this, which holds a timestamp.
@@ -59,7 +60,7 @@ impl Table {
         self.flush()?;
         let hidden = &self.header[self.printed.map_or(0, |widths| widths.len())..];
         if !hidden.is_empty() {
-            let count = units::count(hidden.len(), "more column");
+            let count = counted(hidden.len(), "more column");
             output::note(format_args!("({count}: {})", hidden.join(", ")));
         }
         Ok(())

@@ -10,6 +10,7 @@ use super::table::{Kind, Table};
 use super::{Context, describe, output, units};
 use crate::log::{MAX_PARTITIONS, Settings, Snapshot, Topic};
 use crate::policy::{Policy, TopicOptions};
+use crate::words::counted;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -200,7 +201,7 @@ fn summary(topic: &Topic) -> serde_json::Value {
 }
 
 fn report(verb: &str, topic: &Topic, context: &Context) -> Outcome {
-    let partitions = units::count(topic.partitions(), "partition");
+    let partitions = counted(topic.partitions(), "partition");
     let policy = policy_name(topic).map_or("no policy".into(), |name| format!("policy {name}"));
     context
         .report(&summary(topic), format!("{verb} topic {}: {partitions}, {policy}", topic.name()))

@@ -51,9 +51,3 @@ pub(super) fn time(millis: i64) -> String {
 pub(super) fn size(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()
 }
-
-/// `1 record`, `2 records`.
-pub(super) fn count<N: std::fmt::Display>(number: N, noun: &str) -> String {
-    let number = number.to_string();
-    format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
-}

@@ -223,7 +223,7 @@ impl Inference {
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         if self.others > 0 {
-            let count = super::counted(self.others, "value");
+            let count = crate::words::counted(self.others, "value");
             warnings
                 .push(format!("the schema does not describe what is not a JSON object: {count}"));
         }
@@ -263,8 +263,8 @@ impl Topic {
             Error::invalid(format!(
                 "topic {}: cannot infer a schema from {} and {}; declare one with --schema COLUMNS",
                 self.name(),
-                super::counted(inference.objects, "JSON object"),
-                super::counted(inference.others, "other value"),
+                crate::words::counted(inference.objects, "JSON object"),
+                crate::words::counted(inference.others, "other value"),
             ))
         })
     }

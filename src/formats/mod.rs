@@ -17,8 +17,3 @@ mod token;
 pub(crate) use export::{ExportOptions, export};
 pub(crate) use print::write_records;
 pub(crate) use read::{Input, ReadOptions, Source};
-
-/// "1 row", "2 rows".
-fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}

@@ -79,7 +79,7 @@ pub(super) fn fault(text: &[u8]) -> (u64, Error) {
             let below = error.line().saturating_sub(1);
             let line = text.split(|&byte| byte == b'\n').nth(below).unwrap_or_default();
             let place = match line.get(error.column().saturating_sub(1)..) {
-                Some(rest) if !error.is_eof() => format!(" at {}", excerpt(rest)),
+                Some(rest) if !error.is_eof() => format!(" at {}", quoted_start(rest)),
                 _ => String::new(),
             };
             (below as u64, format!("not JSON: {cause}{place}"))
@@ -198,11 +198,8 @@ fn unescape_unicode<'a>(text: &'a [u8], out: &mut Vec<u8>) -> Option<&'a [u8]> {
 }
 
 /// The start of some input, fit to quote in a message.
-pub(super) fn excerpt(bytes: &[u8]) -> String {
-    const SHOWN: usize = 60;
-    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(SHOWN)]);
-    let text: String = text.chars().map(|c| if c.is_control() { '\u{fffd}' } else { c }).collect();
-    format!("`{text}{}`", if bytes.len() > SHOWN { "..." } else { "" })
+pub(super) fn quoted_start(bytes: &[u8]) -> String {
+    format!("`{}`", crate::words::excerpt(bytes))
 }
 
 #[cfg(test)]

@@ -72,6 +72,10 @@ const FAN_OUT: usize = 16;
 /// Runs every job to its end, a few at a time, and returns the results in order or the first error.
 /// One partition's failure thus neither cancels another's swap nor keeps the rest from their turn.
 async fn each<T>(jobs: Vec<impl Future<Output = crate::Result<T>>>) -> crate::Result<Vec<T>> {
-    let results: Vec<_> = futures::stream::iter(jobs).buffered(FAN_OUT).collect().await;
-    results.into_iter().collect()
+    side_by_side(FAN_OUT, jobs).await.into_iter().collect()
+}
+
+/// Runs jobs so many at a time, and returns their results in order.
+pub(crate) async fn side_by_side<T>(width: usize, jobs: Vec<impl Future<Output = T>>) -> Vec<T> {
+    futures::stream::iter(jobs).buffered(width).collect().await
 }

@@ -116,6 +116,18 @@ impl Settings {
         self.integer("segment.bytes").map_or(u64::MAX, i64::unsigned_abs)
     }
 
+    pub fn dirty_ratio(&self) -> f64 {
+        if let Some(SettingValue::Float(ratio)) = self.get("min.cleanable.dirty.ratio") {
+            ratio
+        } else {
+            f64::INFINITY
+        }
+    }
+
+    pub fn max_lag(&self) -> Option<i64> {
+        self.integer("max.compaction.lag.ms")
+    }
+
     /// `gc.grace.ms`, with the greatest duration for unlimited.
     pub fn grace(&self) -> i64 {
         self.integer("gc.grace.ms").unwrap_or(i64::MAX)

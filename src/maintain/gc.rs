@@ -10,10 +10,12 @@ use bytesize::ByteSize;
 use object_store::path::Path;
 use serde::Serialize;
 
+use super::FAN_OUT;
 use super::lease::LEASE;
-use super::{FAN_OUT, counted, each};
+use crate::log::side_by_side;
 use crate::log::{Collected, Partition, Reason, Store, Topic};
 use crate::store::{Listed, PROBE};
+use crate::words::counted;
 use crate::{ErrorKind, Result};
 
 /// How to collect.
@@ -68,7 +70,7 @@ impl Store {
         REASONS.into_iter().for_each(|reason| report.retain(reason, 0));
         report.retain(Reason::Unrecognised, strays);
         let collections = directories.iter().map(|directory| directory.collect(options.dry_run));
-        for (part, _) in each(FAN_OUT, collections.collect()).await {
+        for (part, _) in side_by_side(FAN_OUT, collections.collect()).await {
             report.add(part);
         }
         report.add(self.clear_temporaries(options.dry_run).await);
@@ -162,7 +164,9 @@ impl Directory {
         let deletions = garbage.iter().map(|object| async move {
             if dry_run { Ok(()) } else { objects.delete(&object.path).await }
         });
-        for (object, deleted) in garbage.iter().zip(each(FAN_OUT, deletions.collect()).await) {
+        for (object, deleted) in
+            garbage.iter().zip(side_by_side(FAN_OUT, deletions.collect()).await)
+        {
             match deleted {
                 Ok(()) => report.count_deleted(object),
                 // One for a partition says enough: a missing permission fails them all.
@@ -222,7 +226,7 @@ impl GcReport {
 impl fmt::Display for GcReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = if self.dry_run { "would delete" } else { "deleted" };
-        let objects = counted(self.deleted, "object", "objects");
+        let objects = counted(self.deleted, "object");
         write!(f, "{verb} {objects} ({})", ByteSize(self.deleted_bytes))?;
         for (name, meaning) in REASONS.map(describe) {
             if let Some(count @ 1..) = self.retained.get(name) {

@@ -18,8 +18,10 @@ use super::job::{Job, backoff};
 use super::metrics::{Metrics, label};
 use super::schedule::{Key, Surveyed, key, look};
 use super::sweeper::Sweeper;
-use super::{FAN_OUT, GcReport, counted, each};
+use super::{FAN_OUT, GcReport};
+use crate::log::side_by_side;
 use crate::log::{Store, Topic};
+use crate::words::counted;
 use crate::{Error, ErrorKind, Result};
 
 const LONGEST_OPTION: Duration = Duration::from_secs(365 * 86_400);
@@ -178,7 +180,8 @@ impl Maintainer {
         });
         let looks = partitions.iter().map(|&(topic, index)| look(topic, index));
         let mut surveyed = BTreeMap::new();
-        for (&(topic, index), found) in partitions.iter().zip(each(FAN_OUT, looks.collect()).await)
+        for (&(topic, index), found) in
+            partitions.iter().zip(side_by_side(FAN_OUT, looks.collect()).await)
         {
             round.partitions += 1;
             match found {
@@ -297,12 +300,12 @@ impl fmt::Display for Round {
         write!(
             f,
             "{}: {}, {} combined, {} deleted ({}), {}",
-            counted(self.partitions, "partition", "partitions"),
-            counted(self.passes, "pass", "passes"),
+            counted(self.partitions, "partition"),
+            counted(self.passes, "pass"),
             self.combined,
-            counted(self.deleted, "object", "objects"),
+            counted(self.deleted, "object"),
             ByteSize(self.deleted_bytes),
-            counted(self.failures, "failure", "failures"),
+            counted(self.failures, "failure"),
         )
     }
 }

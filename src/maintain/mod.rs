@@ -26,16 +26,5 @@ pub use maintainer::{MaintainOptions, Maintainer, Round};
 pub(crate) use outlook::Outlook;
 pub use verify::Verification;
 
-use futures::StreamExt;
-
-/// Runs jobs a few at a time, and returns their results in order.
-async fn each<T>(width: usize, jobs: Vec<impl Future<Output = T>>) -> Vec<T> {
-    futures::stream::iter(jobs).buffered(width).collect().await
-}
-
 /// How many small requests are on their way at a time.
 const FAN_OUT: usize = 32;
-
-fn counted(count: u64, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
-}

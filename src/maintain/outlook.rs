@@ -7,7 +7,7 @@ use std::fmt;
 use chrono::{DateTime, SecondsFormat};
 use serde::Serialize;
 
-use super::schedule::{Due, max_lag};
+use super::schedule::Due;
 use crate::Result;
 use crate::log::{Partition, Snapshot, Topic};
 
@@ -84,7 +84,7 @@ impl Topic {
         let dirt = self.dirt(snapshot, now)?;
         let visible = dirt.get(dirty.len() - 1).map_or(i64::MAX, |last| last.all_at);
         if visible > next.unwrap_or(now) {
-            let overdue = max_lag(settings).and_then(|lag| newest.checked_add(lag));
+            let overdue = settings.max_lag().and_then(|lag| newest.checked_add(lag));
             let last_pass = overdue.map(|at| at.max(visible)).filter(|&at| at < i64::MAX);
             if settings.integer("min.compaction.lag.ms") != Some(0) {
                 delays.push(self.delay("min.compaction.lag.ms", last_pass));

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::lease::Lease;
 use crate::Result;
-use crate::log::{SettingValue, Settings, Snapshot, Topic};
+use crate::log::{Settings, Snapshot, Topic};
 
 /// Why work falls due. Promises about time come before savings of space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -133,30 +133,21 @@ pub(super) struct Dirt {
     pub all_at: i64,
 }
 
-pub(super) fn max_lag(settings: &Settings) -> Option<i64> {
-    settings.integer("max.compaction.lag.ms")
-}
-
 /// When the oldest dirty record has waited its longest, and a pass may see it.
 fn lag_runs_out(snapshot: &Snapshot, dirt: &[Dirt], settings: &Settings) -> Option<i64> {
-    Some(snapshot.dirty_since()?.checked_add(max_lag(settings)?)?.max(dirt.first()?.some_at))
+    Some(snapshot.dirty_since()?.checked_add(settings.max_lag()?)?.max(dirt.first()?.some_at))
 }
 
 /// When enough of the bytes that a pass may see are dirty. As in Kafka, the others count on neither
 /// side, so that they cause no pass that would have to leave them alone.
 fn ratio_reached(snapshot: &Snapshot, dirt: &[Dirt], settings: &Settings) -> Option<i64> {
-    let ratio = match settings.get("min.cleanable.dirty.ratio")? {
-        SettingValue::Float(ratio) => ratio,
-        SettingValue::Integer(ratio) => ratio as f64,
-        SettingValue::Boolean(_) | SettingValue::Text(_) => return None,
-    };
     // A segment can be partly clean, so the bytes before the dirty segments are not all the clean.
     let clean = snapshot.bytes() - snapshot.dirty_bytes();
     let dirty_segments = snapshot.segments_from(snapshot.dirty_from()).iter();
     let mut seen = snapshot.bytes() - dirty_segments.map(|segment| segment.bytes).sum::<u64>();
     let enough = dirt.iter().find(|dirt| {
         seen += dirt.bytes;
-        (seen - clean) as f64 >= ratio * seen as f64
+        (seen - clean) as f64 >= settings.dirty_ratio() * seen as f64
     });
     enough.map(|dirt| dirt.most_at)
 }

@@ -9,8 +9,9 @@ use tokio::time::Instant;
 
 use super::gc::Directory;
 use super::schedule::{Key, Surveyed};
-use super::{FAN_OUT, GcReport, each};
+use super::{FAN_OUT, GcReport};
 use crate::Result;
+use crate::log::side_by_side;
 use crate::log::{Store, Topic};
 
 /// A listing costs a request for this many objects.
@@ -48,7 +49,7 @@ impl Sweeper {
         self.rests_until = Some(Instant::now() + rest);
 
         let collections = directories.iter().map(|directory| self.collect(directory, surveyed));
-        let collected = each(FAN_OUT, collections.collect()).await;
+        let collected = side_by_side(FAN_OUT, collections.collect()).await;
         let mut total = self.store.clear_temporaries(false).await;
         for (key, mut report, emptied) in collected.into_iter().flatten() {
             if is_reported(&key) {

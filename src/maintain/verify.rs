@@ -7,8 +7,10 @@ use bytesize::ByteSize;
 use object_store::path::Path;
 use serde::Serialize;
 
-use super::{FAN_OUT, counted, each};
+use super::FAN_OUT;
+use crate::log::side_by_side;
 use crate::log::{Partition, Reference, Snapshot, Store, Topic, segment};
+use crate::words::counted;
 use crate::{Error, ErrorKind, Result};
 
 /// What a verification found.
@@ -41,7 +43,7 @@ impl Store {
                 let partitions =
                     topics.iter().flat_map(|t| (0..t.partitions()).map(move |p| (t, p)));
                 let checks = partitions.map(|(topic, index)| verify_partition(topic, index));
-                each(store.threads(), checks.collect())
+                side_by_side(store.threads(), checks.collect())
                     .await
                     .into_iter()
                     .for_each(|part| found.add(part));
@@ -62,7 +64,8 @@ impl Store {
     async fn orphans(&self, topics: &[Topic]) -> Result<BTreeSet<String>> {
         let directories = self.inventory(&Path::from("logs"), topics).await?.directories;
         let orphans = directories.iter().filter(|directory| directory.topic.is_none());
-        let reports = each(FAN_OUT, orphans.map(|orphan| orphan.collect(true)).collect()).await;
+        let reports =
+            side_by_side(FAN_OUT, orphans.map(|orphan| orphan.collect(true)).collect()).await;
         Ok(reports
             .into_iter()
             .flat_map(|(r, _)| r.undecodable.into_iter().chain(r.failures))
@@ -94,7 +97,7 @@ async fn check(topic: &Topic, index: i32, found: &mut Verification) -> Result<()
             None => objects.size(&Path::parse(path).map_err(Error::corrupt)?).await.map(drop),
         }
     });
-    let results = each(topic.store().threads() * 2, checks.collect()).await;
+    let results = side_by_side(topic.store().threads() * 2, checks.collect()).await;
     let mut failed = Vec::new();
     for ((path, reference), result) in referred.iter().zip(results) {
         match (result, &reference.segment) {
@@ -150,9 +153,9 @@ impl fmt::Display for Verification {
         self.problems.iter().try_for_each(|problem| writeln!(f, "{problem}"))?;
         let verdict = match self.problems.len() {
             0 => "ok".into(),
-            problems => counted(problems as u64, "problem", "problems"),
+            problems => counted(problems as u64, "problem"),
         };
-        let segments = counted(self.segments, "sound segment", "sound segments");
+        let segments = counted(self.segments, "sound segment");
         write!(f, "{verdict}; {segments} ({})", ByteSize(self.bytes))
     }
 }

@@ -14,7 +14,7 @@ use super::program::{MESSAGES, Program};
 use super::statement::{Kind, Statement};
 use crate::Result;
 use crate::log::segment::Stats;
-use crate::log::{SettingValue, Snapshot, Store, Topic};
+use crate::log::{Snapshot, Store, Topic};
 use crate::sql::prune::{Facts, NANOS_PER_MILLI};
 use crate::sql::view::{Part, View};
 use crate::sql::{Source, Sources, expressions, messages_of, table_scans};
@@ -184,11 +184,12 @@ impl Topic {
     fn arrivals_due(&self, view: &View, passed: Option<i64>) -> Option<i64> {
         let new = || view.parts.iter().filter(|part| Some(part.stats.max_appended_at) > passed);
         let first = new().map(|part| part.stats.min_appended_at).min()?;
-        let share = new().map(Part::bytes).sum::<u64>() as f64
-            / view.parts.iter().map(Part::bytes).sum::<u64>() as f64;
-        match self.settings().get("min.cleanable.dirty.ratio") {
-            Some(SettingValue::Float(ratio)) if share >= ratio => Some(first),
-            _ => first.checked_add(self.settings().integer("max.compaction.lag.ms")?),
+        let share = new().map(Part::bytes).sum::<u64>() as f64 / view.bytes() as f64;
+        let settings = self.settings();
+        if share >= settings.dirty_ratio() {
+            Some(first)
+        } else {
+            first.checked_add(settings.max_lag()?)
         }
     }
 
@@ -222,12 +223,13 @@ impl Topic {
         if timetable.opaque && !view.parts.is_empty() {
             due.push(passed.map_or(now, |passed| passed.saturating_add(OPAQUE_PAUSE)));
         }
+        let cleans = timetable.program.statements.iter().any(|statement| statement.cleans());
         for statement in &timetable.program.statements {
             let by_size = statement.is_retention()
                 && !statement.mentions(&["timestamp", "appended_at"])
                 && !statement.reads_the_clock();
             let clockless = !by_size && !statement.reads_the_clock();
-            if clockless && !self.cleans()? {
+            if clockless && !cleans {
                 due.extend(self.arrivals_due(&view, passed));
             }
             if clockless && statement.purges() {

@@ -4,17 +4,16 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
-use std::path::PathBuf;
-use std::process::{Child, Command, Output};
+use std::process::{Command, Output};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, skip};
+use crate::daemon::{Daemon, wait_until};
+use crate::support::{KEY, Sandbox, server};
 
-const KEY: &str = "bGl0aGlmeS10ZXN0cw==";
 const PARTITIONS: i64 = 24;
 
 /// A store under a prefix of its own, and the environment that leads to it.
@@ -96,35 +95,16 @@ impl Bucket {
 
     fn maintainer(&self, name: &str, lease: &str) -> Daemon {
         let log = self.sandbox.path().join(name);
-        let mut command =
-            self.command(&format!("maintain --json --interval 500ms --lease {lease}"));
-        Daemon { child: command.stderr(File::create(&log).unwrap()).spawn().unwrap(), log }
+        Daemon::start(
+            self.command(&format!("maintain --json --interval 500ms --lease {lease}")),
+            log,
+        )
     }
 }
 
 type Sums = BTreeMap<i64, i64>;
 
-fn server(variable: &str) -> Option<String> {
-    std::env::var(variable).inspect_err(|_| skip(format!("no {variable}; see .ci/servers"))).ok()
-}
-
-struct Daemon {
-    child: Child,
-    log: PathBuf,
-}
-
 impl Daemon {
-    fn signal(&self, name: &str) {
-        let kill = format!("kill -{name} {}", self.child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
-    }
-
-    fn events(&self) -> Vec<Value> {
-        let log = std::fs::read_to_string(&self.log).unwrap();
-        let lines = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        lines.map(|line| line.get("fields").cloned().unwrap_or(line)).collect()
-    }
-
     /// The partition of each pass that it has committed.
     fn passes(&self) -> Vec<i64> {
         let passes = self.events().into_iter().filter(|event| event["message"] == "pass committed");
@@ -146,23 +126,6 @@ impl Daemon {
             }
         });
     }
-
-    fn terminate(&mut self) {
-        self.signal("TERM");
-        assert!(self.child.wait().unwrap().success(), "{:#?}", self.events());
-    }
-}
-
-impl Drop for Daemon {
-    fn drop(&mut self) {
-        self.child.kill().and_then(|()| self.child.wait()).ok();
-    }
-}
-
-/// The limit is no measure of speed: it turns a hang into a failure.
-fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let held = (0..30_000).any(|_| holds() || (sleep(Duration::from_millis(10)), false).1);
-    assert!(held, "it never came about that {what}");
 }
 
 #[test]

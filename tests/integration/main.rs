@@ -1,6 +1,10 @@
 //! Every integration test, in one binary: linking DataFusion once is slow enough.
 
 mod api;
+#[cfg(all(feature = "cluster", feature = "cloud"))]
+mod cluster;
+#[cfg(feature = "cloud")]
+mod daemon;
 mod docs;
 #[cfg(feature = "cloud")]
 mod fleet;

@@ -12,10 +12,11 @@ use crate::support::{Sandbox, binary, root};
 /// Not a measure of speed: it turns a hang into a failure that shows the command.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(600);
 
-/// Puts a `lithify` on the path that reads `NOW`, and ends background jobs with the session.
+/// Puts a `lithify` on the path that reads `NOW` and `CLUSTER`, and ends background jobs with the session.
 const PRELUDE: &str = r#"
 set -o pipefail
 echo '#!/bin/sh
+case $1 in compact|query|export) set -- "$@" ${CLUSTER:+--cluster "$CLUSTER"};; esac
 exec "$BINARY" ${NOW:+--now "$NOW"} "$@"' > "$CAPTURE/lithify"
 chmod +x "$CAPTURE/lithify"
 PATH="$CAPTURE:$PATH"
@@ -59,6 +60,13 @@ impl Session {
         Self { steps, epilogue: pending }
     }
 
+    /// Adds a command at the start that prints nothing.
+    #[cfg(all(feature = "cluster", feature = "cloud"))]
+    pub fn after(mut self, command: String) -> Self {
+        self.steps.insert(0, Step { command: vec![command], ..Step::default() });
+        self
+    }
+
     /// This session with the output that its commands really give, wildcards kept where they match.
     /// `stderr_mark` goes before each line of stderr.
     pub fn run(&self, sandbox: &Sandbox, now: &str, stderr_mark: &str) -> Self {
@@ -74,7 +82,13 @@ impl Session {
         let mut bash = sandbox.program("bash");
         bash.arg(file).env("CAPTURE", capture.path()).env("TMPDIR", capture.path());
         bash.env("BINARY", binary());
-        let mut bash = bash.env("ROOT", root()).env("NOW", now).env("LC_ALL", "C").spawn().unwrap();
+        let mut bash = bash
+            .env("ROOT", root())
+            .env("NOW", now)
+            .env("CLUSTER", "")
+            .env("LC_ALL", "C")
+            .spawn()
+            .unwrap();
         let started = Instant::now();
         while bash.try_wait().unwrap().is_none() {
             if started.elapsed() > GIVE_UP_AFTER {

@@ -89,3 +89,13 @@ impl Sandbox {
         serde_json::from_str(&self.run(&[&["--json"], args].concat())).unwrap()
     }
 }
+
+/// The dummy key of the servers that `.ci/servers` starts.
+#[cfg(feature = "cloud")]
+pub const KEY: &str = "bGl0aGlmeS10ZXN0cw==";
+
+/// The endpoint of one of those, or else a skip.
+#[cfg(feature = "cloud")]
+pub fn server(variable: &str) -> Option<String> {
+    std::env::var(variable).inspect_err(|_| skip(format!("no {variable}; see .ci/servers"))).ok()
+}

@@ -16,8 +16,9 @@ use self::editor::Vocabulary;
 use super::failure::{Failure, Outcome};
 use super::query::Scope;
 use super::rows::{Format, Layout};
-use super::{Context, output, units};
+use super::{Context, output};
 use crate::sql::Schema;
+use crate::words::counted;
 use crate::{Error, ErrorKind};
 
 const HELP: &str = "\
@@ -115,7 +116,7 @@ impl Shell {
                 match outcome {
                     Ok(Done::Rows(rows)) => {
                         let (rows, seconds) =
-                            (units::count(rows, "row"), started.elapsed().as_secs_f64());
+                            (counted(rows, "row"), started.elapsed().as_secs_f64());
                         output::note(format_args!("{rows} in {seconds:.3} s"));
                     }
                     Ok(Done::Command) => {}

@@ -14,7 +14,7 @@ use datafusion::arrow::datatypes::{
 };
 
 use crate::Result;
-use crate::formats::token::excerpt;
+use crate::formats::token::quoted_start;
 use crate::sql::{JSON, json};
 
 /// What the values of a leaf column are, from the least to the most specific.
@@ -45,7 +45,8 @@ impl Columns {
                 name = format!("{name}_{}", index + 1);
             }
             if name != *field.name() {
-                let (old, new) = (excerpt(field.name().as_bytes()), excerpt(name.as_bytes()));
+                let (old, new) =
+                    (quoted_start(field.name().as_bytes()), quoted_start(name.as_bytes()));
                 warnings.push(format!(
                     "column {} cannot be called {old}, and is written as {new}",
                     index + 1

@@ -18,7 +18,7 @@ use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
 
 use super::columns::{Columns, Content};
-use crate::formats::token::excerpt;
+use crate::formats::token::quoted_start;
 use crate::{Error, ErrorKind, Result};
 
 /// More than a column chunk's entry in the footer takes, its name aside: statistics are cut short.
@@ -208,7 +208,7 @@ impl Parts {
         for ((leaf, _), _) in
             leaves.filter(|((_, hope), found)| **found == Content::Plain && hope != found)
         {
-            let name = excerpt(leaf.path().parts()[0].as_bytes());
+            let name = quoted_start(leaf.path().parts()[0].as_bytes());
             staged
                 .warnings
                 .push(format!("column {name} is written as bytes, since not all of it is UTF-8"));

@@ -14,10 +14,10 @@ use super::findings::Findings;
 use super::options::ReadOptions;
 use super::select::Selector;
 use super::time;
-use crate::formats::counted;
 use crate::formats::token::{self, Member};
 use crate::log::MAX_RECORD_BYTES;
 use crate::log::segment::header_list;
+use crate::words::counted;
 use crate::{Error, Result};
 
 /// The instants that the log accepts.

@@ -14,7 +14,8 @@ use super::parquet::Footer;
 use super::source::{Source, unreadable};
 use super::time::Readings;
 use super::{console, table};
-use crate::formats::{counted, token};
+use crate::formats::token;
+use crate::words::counted;
 use crate::{Error, Result};
 
 #[derive(Clone)]

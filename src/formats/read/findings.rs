@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::batch::Rules;
-use crate::formats::counted;
 use crate::formats::infer::Inference;
-use crate::formats::token::excerpt;
+use crate::formats::token::quoted_start;
+use crate::words::counted;
 use crate::{Error, Result};
 
 /// What was learnt from a part of the input.
@@ -62,7 +62,8 @@ impl Findings {
 
     /// Refuses a dump of several topics, unless one of them was asked for.
     pub fn check_topics(&self, rules: &Rules, whole: bool) -> Result<()> {
-        let topics = self.topics.iter().map(|topic| excerpt(topic)).collect::<Vec<_>>().join(", ");
+        let topics =
+            self.topics.iter().map(|topic| quoted_start(topic)).collect::<Vec<_>>().join(", ");
         Err(Error::invalid(match &rules.options.source_topic {
             None if self.topics.len() > 1 => {
                 format!(

@@ -7,7 +7,7 @@ use super::console;
 use super::frame::{Chunk, Fault};
 use super::options::Format;
 use super::select::lone_surrogate;
-use crate::formats::token::{self, Member, excerpt};
+use crate::formats::token::{self, Member, quoted_start};
 use crate::{Error, Result};
 
 const AS_ROWS: &str = "if these are plain rows and not a dump of records, pass --format jsonl";
@@ -167,7 +167,7 @@ fn record(
         Err(name) => {
             return Err(Error::invalid(format!(
                 "a record has no field {}; {AS_ROWS}",
-                excerpt(name)
+                quoted_start(name)
             )));
         }
     };
@@ -178,7 +178,7 @@ fn record(
         return Err(Error::invalid(format!(
             "kcat could not decode this record (payload_error or key_error {}), so it is no tombstone; \
              dump the topic again without -s",
-            excerpt(failure),
+            quoted_start(failure),
         )));
     }
     if envelope.value.or(envelope.value_base64).is_none() {
@@ -277,7 +277,7 @@ fn number(name: &str, value: Option<&[u8]>) -> Result<Option<i64>> {
         integer(token::contents(value).unwrap_or(value)).ok_or_else(|| {
             Error::invalid(format!(
                 "`{name}` must be a whole number, not {}; {AS_ROWS}",
-                excerpt(value)
+                quoted_start(value)
             ))
         })
     };

@@ -1,6 +1,6 @@
 //! Finds the fields that `--key` and `--timestamp` name.
 
-use crate::formats::token::{self, Member, excerpt};
+use crate::formats::token::{self, Member, quoted_start};
 use crate::sql::json::write_string;
 use crate::{Error, Result};
 
@@ -23,7 +23,7 @@ impl Selector {
         let path = |text: &str| match text.trim() {
             "" => Err(Error::invalid(format!(
                 "{flag} {}: a field name is empty",
-                excerpt(spelled.as_bytes())
+                quoted_start(spelled.as_bytes())
             ))),
             text => Ok(Path { exact: text.to_owned(), lower: text.to_lowercase() }),
         };
@@ -101,7 +101,7 @@ impl Selector {
     pub fn unknown(&self, fields: &[String]) -> Error {
         const LISTED: usize = 20;
         let mut listed: Vec<_> =
-            fields.iter().take(LISTED).map(|f| excerpt(f.as_bytes())).collect();
+            fields.iter().take(LISTED).map(|f| quoted_start(f.as_bytes())).collect();
         if fields.len() > LISTED {
             listed.push("...".into());
         }

@@ -4,7 +4,7 @@ use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta}
 
 use super::options::{DateOrder, Epoch};
 use crate::formats::digits::Decimal;
-use crate::formats::token::excerpt;
+use crate::formats::token::quoted_start;
 use crate::{Error, Result};
 
 const YEAR_FIRST: &[&str] = &["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d"];
@@ -103,7 +103,7 @@ fn offset(zone: &str) -> Option<TimeDelta> {
 /// Reads a date, or a date and time.
 pub(super) fn date(text: &str, order: Option<DateOrder>) -> Result<Moment> {
     let Readings { dmy, mdy } = Readings::of(text);
-    let refuse = |cause: &str| Error::invalid(format!("{} {cause}", excerpt(text.as_bytes())));
+    let refuse = |cause: &str| Error::invalid(format!("{} {cause}", quoted_start(text.as_bytes())));
     match (order, dmy, mdy) {
         (_, None, None) => {
             Err(refuse("is not a date; write it as 2024-01-31 or 2024-01-31T09:30:00Z"))
@@ -166,7 +166,7 @@ pub(super) fn instant(
         .filter(|instant| (0..=9999).contains(&instant.year()))
         .map(|instant| Instant { utc: instant.naive_utc(), unit_assumed: told.is_none() })
         .ok_or_else(|| {
-            let number = excerpt(text.as_bytes());
+            let number = quoted_start(text.as_bytes());
             Error::invalid(format!(
                 "{number} is out of range for a time; name its unit with --epoch"
             ))

@@ -18,9 +18,10 @@ use crate::log::segment::{Column, Records, record_bytes, record_schema};
 use crate::policy::select::{Late, Merge, OPERAND};
 use crate::sql::avro::SCHEMA_ID_HEADER;
 use crate::sql::body::{Body, Read};
-use crate::sql::functions::{build_bytes, encoded, excerpt, without_header};
+use crate::sql::functions::{build_bytes, encoded, without_header};
 use crate::sql::json::{self, Fit};
 use crate::sql::view::{Run, scatter, unshared};
+use crate::words::excerpt;
 use crate::{Error, Result};
 
 impl Job {

@@ -6,7 +6,7 @@ use datafusion::arrow::array::RecordBatch;
 use serde::Serialize;
 
 use crate::log::segment::Records;
-use crate::sql::functions::excerpt;
+use crate::words::excerpt;
 
 /// Bytes that are not UTF-8 are replaced: this is for reading, and `fetch` is for exact bytes.
 #[derive(Clone, Debug, PartialEq, Serialize)]

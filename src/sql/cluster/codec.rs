@@ -8,11 +8,15 @@ use std::sync::Arc;
 use ballista_core::serde::BallistaPhysicalExtensionCodec;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{TableReference, not_impl_err};
 use datafusion::error::Result as DfResult;
 use datafusion::execution::TaskContext;
 use datafusion::logical_expr::{Expr, Extension, LogicalPlan, ScalarUDF};
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion_proto::bytes::{
+    physical_plan_from_bytes_with_extension_codec, physical_plan_to_bytes_with_extension_codec,
+};
 use datafusion_proto::logical_plan::LogicalExtensionCodec;
 use datafusion_proto::logical_plan::from_proto::parse_expr;
 use datafusion_proto::logical_plan::to_proto::serialize_expr;
@@ -29,8 +33,8 @@ use crate::sql::body::Read;
 use crate::sql::functions::{BodyField, Function, Identity};
 use crate::sql::wasm::WasmUdf;
 
-/// No protobuf message, and so none of Ballista's own operators, starts with this.
-const OURS: &[u8] = b"\0";
+/// Starts lithify's operator, as it starts no protobuf message, and ends its JSON.
+const SEPARATOR: u8 = 0;
 
 #[derive(Debug, Default)]
 pub(crate) struct Codec {
@@ -68,6 +72,17 @@ impl Codec {
     /// An executor's codec, whose operators can run.
     pub fn on(host: Host) -> Self {
         Self { host: Some(Arc::new(host)), ..Self::default() }
+    }
+
+    /// A whole plan for the scheduler. Protobuf messages nest at most 100 deep, which a plan can
+    /// exceed, so each stage is sealed in a message of its own.
+    pub(super) fn encode_plan(plan: Arc<dyn ExecutionPlan>) -> Result<Vec<u8>> {
+        let sealed = plan.transform_up(|node| {
+            let work = node.downcast_ref::<WorkExec>().map(WorkExec::sealed);
+            Ok(work.map_or(Transformed::no(node), |work| Transformed::yes(work as _)))
+        });
+        let bytes = physical_plan_to_bytes_with_extension_codec(sealed?.data, &Self::default());
+        Ok(bytes.map_err(|cause| unfit(&cause.strip_backtrace()))?.into())
     }
 
     pub(in crate::sql) fn encode_expr(expr: &Expr) -> Result<Blob> {
@@ -118,12 +133,16 @@ impl PhysicalExtensionCodec for Codec {
         let layout = work
             .layout
             .try_map(|by| Ok(Blob(serialize_physical_expr(by, self)?.encode_to_vec())))?;
-        out.extend(OURS);
+        out.push(SEPARATOR);
         out.extend(wire::encode(&Operator {
             order: work.order.clone(),
             layout,
             schema: node.schema(),
         })?);
+        if work.sealed {
+            out.push(SEPARATOR);
+            out.extend(physical_plan_to_bytes_with_extension_codec(work.input.clone(), self)?);
+        }
         Ok(())
     }
 
@@ -134,13 +153,21 @@ impl PhysicalExtensionCodec for Codec {
         task: &TaskContext,
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> DfResult<Arc<dyn ExecutionPlan>> {
-        let (Some(bytes), [input]) = (bytes.strip_prefix(OURS), inputs) else {
+        let Some(bytes) = bytes.strip_prefix(&[SEPARATOR]) else {
             return self.ballista.try_decode(bytes, inputs, task, converter);
         };
-        let Operator { order, layout, schema } = wire::decode(bytes)?;
+        let mut parts = bytes.splitn(2, |&byte| byte == SEPARATOR);
+        let Operator { order, layout, schema } = wire::decode(parts.next().unwrap_or_default())?;
+        let input = match (inputs, parts.next()) {
+            ([input], None) => input.clone(),
+            ([], Some(sealed)) => {
+                physical_plan_from_bytes_with_extension_codec(sealed, task, self)?
+            }
+            _ => return Err(garbled(&"work needs one input").into()),
+        };
         let layout =
             layout.try_map(|Blob(by)| parse_physical_expr(&message(by)?, task, &schema, self))?;
-        Ok(WorkExec::new(order, layout, input.clone(), schema, self.host.clone()))
+        Ok(WorkExec::new(order, layout, input, schema, self.host.clone()))
     }
 
     fn try_encode_udf(&self, udf: &ScalarUDF, out: &mut Vec<u8>) -> DfResult<()> {

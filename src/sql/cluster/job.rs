@@ -22,7 +22,7 @@ use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::prelude::SessionConfig;
-use datafusion_proto::bytes::physical_plan_to_bytes_with_extension_codec;
+
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout};
@@ -31,8 +31,8 @@ use tonic::transport::Channel;
 use super::wire::unfit;
 use super::{Cluster, Codec};
 use crate::sql::BATCH_ROWS;
-use crate::sql::functions::printable;
 use crate::store::Random;
+use crate::words::printable;
 use crate::{Error, ErrorKind, Result};
 
 /// The most that a plan, or a batch of rows, can have.
@@ -72,7 +72,11 @@ pub(super) async fn run(
         let mut job = Job::submit(cluster, plan).await?;
         Ok::<_, Error>((job.wait(cluster).await?, job))
     };
-    let (mut partitions, mut job) = finished.await.map_err(|error| error.at(&place))?;
+    let (mut partitions, mut job) = finished.await.map_err(|error| match error.kind() {
+        // The statement is wrong wherever it runs.
+        ErrorKind::Sql => error,
+        _ => error.at(&place),
+    })?;
     partitions.sort_by_key(|at| at.partition_id.as_ref().map(|id| id.partition_id));
     let batches = stream::iter(partitions).then(fetch).try_flatten();
     let freed = stream::once(async move { job.free().await }).filter_map(|()| async { None });
@@ -82,8 +86,7 @@ pub(super) async fn run(
 
 impl Job {
     async fn submit(cluster: &Cluster, plan: Arc<dyn ExecutionPlan>) -> Result<Self> {
-        let plan = physical_plan_to_bytes_with_extension_codec(plan, &Codec::default())
-            .map_err(|cause| unfit(&cause.strip_backtrace()))?;
+        let plan = Codec::encode_plan(plan)?;
         let url = format!("http://{}:{}", cluster.host, cluster.port);
         let channel = create_grpc_client_connection(url, &GrpcClientConfig::default()).await;
         let mut scheduler = SchedulerGrpcClient::new(channel.map_err(|e| unreachable(&e))?)
@@ -91,7 +94,7 @@ impl Job {
             .max_decoding_message_size(MESSAGE_BYTES);
         let session = Random::default().hex();
         let mut request = tonic::Request::new(ExecuteQueryParams {
-            query: Some(Query::PhysicalPlan(plan.into())),
+            query: Some(Query::PhysicalPlan(plan)),
             settings: session_config().to_key_value_pairs(),
             session_id: session.clone(),
             operation_id: session,
@@ -102,7 +105,9 @@ impl Job {
             Some(Submitted::Success(job)) => {
                 Ok(Self { scheduler, id: Some(job.job_id), running: true })
             }
-            refusal => Err(unfit(&explain(&format!("{refusal:?}")))),
+            refusal => Err(unfit(
+                &explain(&format!("{refusal:?}")).to_string().chars().take(200).collect::<String>(),
+            )),
         }
     }
 

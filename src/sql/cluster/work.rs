@@ -73,6 +73,7 @@ impl Host {
             );
             Error::new(ErrorKind::Unsupported, cause)
         })?;
+        tracing::debug!(work = order.name, "work started");
         let store = Store::open(&order.store)?.with_threads(1).with_memory(self.memory);
         runner(&order.work, store, input)
     }
@@ -102,10 +103,13 @@ pub(super) enum Layout<E = Arc<dyn PhysicalExpr>> {
     Hashed(Vec<E>),
 }
 
+#[derive(Clone)]
 pub(super) struct WorkExec {
     pub order: Arc<Order>,
     pub layout: Layout,
-    input: Arc<dyn ExecutionPlan>,
+    pub input: Arc<dyn ExecutionPlan>,
+    /// Whether it hides its input, which the codec then encodes as a message of its own.
+    pub sealed: bool,
     /// Only on an executor.
     host: Option<Arc<Host>>,
     properties: Arc<PlanProperties>,
@@ -186,7 +190,11 @@ impl WorkExec {
             }
             Layout::Hashed(by) => partitioned(Partitioning::Hash(by.clone(), count)),
         };
-        Arc::new(Self { order, layout, input, host, properties })
+        Arc::new(Self { order, layout, input, sealed: false, host, properties })
+    }
+
+    pub fn sealed(&self) -> Arc<Self> {
+        Arc::new(Self { sealed: true, ..self.clone() })
     }
 }
 
@@ -212,7 +220,7 @@ impl ExecutionPlan for WorkExec {
     }
 
     fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
-        vec![&self.input]
+        if self.sealed { Vec::new() } else { vec![&self.input] }
     }
 
     fn input_distribution_requirements(&self) -> InputDistributionRequirements {

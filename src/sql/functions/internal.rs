@@ -13,9 +13,10 @@ use datafusion::arrow::error::ArrowError;
 use datafusion::logical_expr::{Expr, lit};
 
 use super::documents::decoded;
-use super::{Function, Returns, at, build_bytes, build_json, bytes_of, encoded, excerpt, json_of};
+use super::{Function, Returns, at, build_bytes, build_json, bytes_of, encoded, json_of};
 use crate::sql::json::{self, Fit};
 use crate::sql::{JSON, type_name};
+use crate::words::excerpt;
 use crate::{Error, Result};
 
 #[cfg(feature = "cluster")]

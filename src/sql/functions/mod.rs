@@ -32,6 +32,7 @@ pub(crate) use self::records::{last_header, of_the_clock, without_header};
 use super::schema::parse_type;
 use super::wasm::WasmUdf;
 use super::{JSON, body, json};
+use crate::words::excerpt;
 use crate::{Error, Result};
 
 /// Every function that a user can call, apart from those that need the clock.
@@ -232,19 +233,6 @@ pub(super) fn build_json<'a>(
 
 pub(super) fn at(array: &BinaryViewArray, row: usize) -> Option<&[u8]> {
     array.is_valid(row).then(|| array.value(row))
-}
-
-/// Enough of some bytes to recognise them in a message, with nothing that a terminal would obey.
-pub(crate) fn excerpt(bytes: &[u8]) -> String {
-    const LENGTH: usize = 80;
-    let text = printable(&String::from_utf8_lossy(&bytes[..bytes.len().min(LENGTH)]));
-    if bytes.len() > LENGTH { text + "…" } else { text }
-}
-
-/// The text with its control characters spelled out.
-pub(super) fn printable(text: &str) -> String {
-    let visible = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
-    text.chars().map(visible).collect()
 }
 
 fn not_an_object(function: &str, text: &[u8]) -> Error {

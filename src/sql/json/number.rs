@@ -40,7 +40,7 @@ pub(super) fn long(text: &[u8]) -> Option<i64> {
 /// Up to 18 digits and nothing else, eight at a time.
 #[inline(always)]
 fn plain_digits(digits: &[u8]) -> Option<i64> {
-    const ONES: u64 = u64::MAX / 255;
+    use super::scan::ONES;
     (1..=18).contains(&digits.len()).then_some(())?;
     let (eights, rest) = digits.as_chunks::<8>();
     let (mut value, mut valid) = (0_u64, true);

@@ -144,7 +144,7 @@ fn array<'a>(
     })
 }
 
-const ONES: u64 = u64::MAX / 255;
+pub(super) const ONES: u64 = u64::MAX / 255;
 const HIGH: u64 = ONES * 0x80;
 
 /// Also says whether the string has an escape. Plain ASCII is passed over eight bytes at a time.

@@ -12,7 +12,7 @@ use wasmtime::{
 use super::Function;
 use super::declaration::{Type, word};
 use crate::log::Module;
-use crate::sql::functions::printable;
+use crate::words::printable;
 use crate::{Error, Result};
 
 /// About as many instructions, for each call.
@@ -68,6 +68,8 @@ fn explain(error: wasmtime::Error) -> Error {
         Some(trap) => trap.to_string(),
         None => {
             let cause = error.root_cause().to_string();
+            let cause =
+                cause.replace("forcing trap when growing", "it would exceed its limits by growing");
             printable(&cause.lines().take(2).map(str::trim).collect::<Vec<_>>().join(" "))
         }
     })

@@ -20,9 +20,13 @@ use super::declaration::Type;
 use super::runtime::Instance;
 use super::{Declaration, Function, fold};
 use crate::sql::JSON;
-use crate::sql::functions::{ANY, at, build_bytes, bytes_of, encoded, excerpt, internal};
+use crate::sql::functions::{ANY, at, build_bytes, bytes_of, encoded, internal};
 use crate::sql::typing::rewrite_expressions;
-use crate::{Error, Result};
+use crate::words::excerpt;
+use crate::{Error, ErrorKind, Result};
+
+/// The results for a batch of rows have at most this, and four times the size of their arguments.
+const SPARE_BYTES: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Role {
@@ -94,8 +98,19 @@ impl WasmUdf {
         };
         // Each batch has an instance of its own, so a module that leaks does so only for that long.
         let mut instance = Instance::new(&self.function).map_err(|error| error.at(name))?;
+        let given: usize = arguments.iter().map(|column| column.get_array_memory_size()).sum();
+        let (mut before, mut last) = (0, (0, 0));
         let mut call = |row: usize, arguments: &[&[u8]], out: &mut Vec<u8>| {
             let called = instance.call(arguments, out).and_then(|valid| {
+                // Only a row's last result is kept.
+                before += if row == last.0 { 0 } else { last.1 };
+                last = (row, out.len());
+                if before > SPARE_BYTES + 4 * given {
+                    return Err(Error::new(
+                        ErrorKind::Exhausted,
+                        "its results for one batch of rows exceed 1 GiB",
+                    ));
+                }
                 match returns.misfit(out).filter(|_| valid) {
                     Some(wanted) => {
                         Err(Error::sql(format!("its result \"{}\" is not {wanted}", excerpt(out))))

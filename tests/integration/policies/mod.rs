@@ -3,6 +3,8 @@
 mod built_ins;
 mod cdc;
 mod scale;
+#[cfg(feature = "wasm")]
+mod sets;
 
 use std::sync::Arc;
 

@@ -11,7 +11,7 @@ use super::split::Cell;
 use crate::formats::digits::Decimal;
 use crate::formats::read::options::{DateOrder, Epoch, Mark};
 use crate::formats::read::time;
-use crate::formats::token::{self, excerpt};
+use crate::formats::token::{self, quoted_start};
 use crate::sql::{JSON, json};
 use crate::{Error, Result};
 
@@ -109,7 +109,7 @@ impl Column {
         if mark.is_none() && text.contains(',') {
             return Err(Error::invalid(format!(
                 "the comma in {} can mark a fraction or thousands; pass --decimal-mark comma or --decimal-mark point",
-                excerpt(text.as_bytes()),
+                quoted_start(text.as_bytes()),
             )));
         }
         let number = number::as_json(text, mark.unwrap_or(Mark::Point))
@@ -143,6 +143,6 @@ impl Column {
 fn misfit(text: &str, wanted: &str) -> Error {
     Error::invalid(format!(
         "{} is not {wanted}, as the topic's schema requires; mend the cell, or change the type with `topic alter --schema`",
-        excerpt(text.as_bytes()),
+        quoted_start(text.as_bytes()),
     ))
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use super::number;
 use super::split::{self, Cell};
-use crate::formats::counted;
 use crate::formats::read::batch::Rules;
 use crate::formats::read::frame::{Chunk, Framing, Text, at_line};
 use crate::formats::read::options::{Format, Mark};
 use crate::formats::read::time::Readings;
-use crate::formats::token::excerpt;
+use crate::formats::token::quoted_start;
+use crate::words::counted;
 use crate::{Error, Result};
 
 /// How many rows are looked at.
@@ -188,7 +188,7 @@ impl Layout {
             return refuse(format!(
                 "expected the names of the columns, but {} looks like data; pass --columns A,B,... if there is \
                  no header, --header-line {header_line} if this is it, or --format console for keys and values",
-                excerpt(text.as_bytes()),
+                quoted_start(text.as_bytes()),
             ));
         }
         let names = match options.columns.is_empty() {

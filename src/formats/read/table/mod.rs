@@ -20,10 +20,10 @@ use super::batch::{Batch, Parsed, Record, Rules};
 use super::frame::Chunk;
 use super::select::same_name;
 use crate::Result;
-use crate::formats::counted;
 use crate::formats::infer::{Inference, Shape};
-use crate::formats::token::excerpt;
+use crate::formats::token::quoted_start;
 use crate::sql::{JSON, json};
+use crate::words::counted;
 
 /// A surveyed table, ready to convert.
 pub(super) struct Table {
@@ -90,7 +90,7 @@ impl Table {
         let mut free: Vec<_> = schema.into_iter().flatten().collect();
         for (index, name) in names(&layout, survey) {
             let (tally, convention, shown) =
-                (&survey.0[index], conventions[index], excerpt(name.as_bytes()));
+                (&survey.0[index], conventions[index], quoted_start(name.as_bytes()));
             if name != layout.names[index] {
                 warnings.push(format!(
                     "column {} has no name of its own, and is called {shown}",
@@ -159,7 +159,7 @@ impl Table {
                 if !literal && is_missing(cell.plain(), &self.rules.options.null, is_text) {
                     value.extend_from_slice(b"null");
                 } else {
-                    let place = || format!("column {}", excerpt(column.name.as_bytes()));
+                    let place = || format!("column {}", quoted_start(column.name.as_bytes()));
                     column.write(cell, &mut value).map_err(|error| error.at(place()))?;
                 }
             }

@@ -13,7 +13,7 @@ use crate::formats::infer::Shape;
 use crate::formats::read::frame::Chunk;
 use crate::formats::read::options::{DateOrder, Mark, ReadOptions};
 use crate::formats::read::time::Readings;
-use crate::formats::token::excerpt;
+use crate::formats::token::quoted_start;
 
 /// The cells of one column that can be numbers under one decimal mark.
 #[derive(Clone, Copy, Default)]
@@ -73,7 +73,7 @@ impl Tally {
         // Parsing dates is slow, and pointless in a column that has shown text and no date.
         let readings = (self.text.is_none() || self.dates > 0).then(|| Readings::of(text));
         let Some((readings, moment)) = readings.and_then(|r| Some((r, r.dmy.or(r.mdy)?))) else {
-            self.text.get_or_insert_with(|| excerpt(text.as_bytes()));
+            self.text.get_or_insert_with(|| quoted_start(text.as_bytes()));
             return;
         };
         self.dates += 1;

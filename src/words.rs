@@ -1,0 +1,23 @@
+//! Counts and users' text, as messages give them.
+
+use std::fmt::Display;
+
+/// "1 row", "2 rows", "2 passes".
+pub(crate) fn counted(count: impl Display, noun: &str) -> String {
+    let count = count.to_string();
+    let ending = if noun.ends_with('s') { "es" } else { "s" };
+    format!("{count} {noun}{}", if count == "1" { "" } else { ending })
+}
+
+/// Enough of some bytes to recognise them, with nothing that a terminal would obey.
+pub(crate) fn excerpt(bytes: &[u8]) -> String {
+    const LENGTH: usize = 80;
+    let text = printable(&String::from_utf8_lossy(&bytes[..bytes.len().min(LENGTH)]));
+    if bytes.len() > LENGTH { text + "…" } else { text }
+}
+
+/// The text with its control characters spelled out.
+pub(crate) fn printable(text: &str) -> String {
+    let visible = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(visible).collect()
+}
