@@ -134,7 +134,8 @@ fn runtime(threads: Option<u16>) -> std::io::Result<tokio::runtime::Runtime> {
 }
 
 fn start_logging(cli: &Cli) {
-    let default = if cli.command.is_daemon() { "lithify=info" } else { "lithify=warn" };
+    let default =
+        if cli.command.is_daemon() { "lithify=info,ballista=warn" } else { "lithify=warn" };
     let chosen = std::env::var("LITHIFY_LOG").ok().and_then(|filter| filter.parse().ok());
     let filter: Targets = chosen.or_else(|| default.parse().ok()).unwrap_or_default();
     let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);

@@ -14,6 +14,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 
 use crate::log::Store;
+use crate::sql::Engine;
 use crate::sql::cluster::{Codec, Host, MESSAGE_BYTES, explain, scheduler_address, session_config};
 use crate::{Error, ErrorKind, Result};
 
@@ -104,6 +105,7 @@ pub(crate) async fn executor(
         grpc_max_encoding_message_size: MESSAGE_BYTES as u32,
         override_config_producer: Some(Arc::new(session_config)),
         override_physical_codec: Some(Arc::new(Codec::on(work))),
+        override_function_registry: Some(Arc::new(Engine::new(limits, 0)?.state().into())),
         ..ExecutorProcessConfig::default()
     };
     tracing::info!(%address, threads, "executor joining {place}");

@@ -136,7 +136,7 @@ impl Engine {
         &self.functions
     }
 
-    pub(super) fn state(&self) -> &SessionState {
+    pub fn state(&self) -> &SessionState {
         &self.state
     }
 

@@ -14,6 +14,7 @@ use datafusion::error::Result as DfResult;
 use datafusion::execution::TaskContext;
 use datafusion::logical_expr::{Expr, Extension, LogicalPlan, ScalarUDF};
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion_proto::bytes::{
     physical_plan_from_bytes_with_extension_codec, physical_plan_to_bytes_with_extension_codec,
 };
@@ -154,6 +155,13 @@ impl PhysicalExtensionCodec for Codec {
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> DfResult<Arc<dyn ExecutionPlan>> {
         let Some(bytes) = bytes.strip_prefix(&[SEPARATOR]) else {
+            // The scheduler optimizes each stage again. Where that adds a shuffle inside the stage, tasks
+            // overwrite each other's results, so it must never run.
+            for stage in inputs.iter().filter(|_| self.host.is_some()) {
+                if stage.exists(|node| Ok(node.is::<RepartitionExec>()))? {
+                    return Err(unfit(&"the scheduler put a shuffle inside a stage").into());
+                }
+            }
             return self.ballista.try_decode(bytes, inputs, task, converter);
         };
         let mut parts = bytes.splitn(2, |&byte| byte == SEPARATOR);

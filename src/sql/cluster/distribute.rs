@@ -5,16 +5,18 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, UInt64Array};
 use datafusion::arrow::compute::{cast, take};
 use datafusion::arrow::datatypes::{DataType, FieldRef, SchemaRef};
+use datafusion::common::JoinType;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{self, Column};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
-use datafusion::physical_plan::joins::NestedLoopJoinExec;
+use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, PartitionMode};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
+use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::{
     ExecutionPlan, ExecutionPlanProperties, Partitioning, replace_children_if_necessary,
 };
@@ -121,16 +123,26 @@ impl Cluster {
             {
                 return self.shuffle(inputs.swap_remove(0), by, *count);
             }
-            if node.is::<CoalescePartitionsExec>() || node.is::<SortPreservingMergeExec>() {
-                inputs[0] = self.repacked(inputs[0].clone())?;
-            }
-            // Which rows of the left side found no match is known only within one process.
-            if node.downcast_ref::<NestedLoopJoinExec>().is_some_and(reports_its_left)
-                && inputs[1].output_partitioning().partition_count() > 1
+            // Ballista may end a stage below any of these.
+            if node.is::<CoalescePartitionsExec>()
+                || node.is::<SortPreservingMergeExec>()
+                || node.is::<UnionExec>()
             {
+                inputs =
+                    inputs.into_iter().map(|input| self.repacked(input)).collect::<Result<_>>()?;
+            }
+            // Partitions can share only within a process, so there must be just one.
+            if shares_matches(&node) && inputs[1].output_partitioning().partition_count() > 1 {
                 let whole =
                     Arc::new(CoalescePartitionsExec::new(self.repacked(inputs[1].clone())?));
                 inputs[1] = self.repack(whole, inputs[1].schema(), Layout::Whole)?;
+                if let Partitioning::Hash(by, count) = node.output_partitioning() {
+                    return self.shuffle(
+                        replace_children_if_necessary(node.clone(), inputs)?,
+                        by,
+                        *count,
+                    );
+                }
             }
             Ok(replace_children_if_necessary(node, inputs)?)
         }
@@ -174,9 +186,14 @@ impl Cluster {
     }
 }
 
-fn reports_its_left(join: &NestedLoopJoinExec) -> bool {
-    use datafusion::common::JoinType::{Full, Left, LeftAnti, LeftMark, LeftSemi};
-    matches!(join.join_type(), Left | LeftSemi | LeftAnti | LeftMark | Full)
+/// Whether it is a join whose partitions share one left side, and note which of its rows matched.
+fn shares_matches(node: &Plan) -> bool {
+    use JoinType::{Full, Left, LeftAnti, LeftMark, LeftSemi};
+    let by_hash = node.downcast_ref::<HashJoinExec>();
+    let by_hash = by_hash.filter(|join| *join.partition_mode() == PartitionMode::CollectLeft);
+    let by_loops = node.downcast_ref::<NestedLoopJoinExec>().map(|join| join.join_type());
+    let kind = by_loops.or(by_hash.map(|join| join.join_type()));
+    matches!(kind, Some(Left | LeftSemi | LeftAnti | LeftMark | Full))
 }
 
 fn without_views(data_type: &DataType) -> DataType {

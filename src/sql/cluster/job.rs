@@ -45,6 +45,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// goes into them.
 pub(crate) fn session_config() -> SessionConfig {
     let mut config = SessionConfig::new_with_ballista()
+        // A plan has all the partitions that it needs, and the scheduler must add none.
+        .with_target_partitions(1)
         .with_batch_size(BATCH_ROWS)
         .with_ballista_grpc_client_max_message_size(MESSAGE_BYTES);
     let optimizer = &mut config.options_mut().optimizer;
@@ -212,6 +214,9 @@ pub(crate) fn explain(failure: &str) -> Error {
             Exhausted,
             format!("the statement does not fit in an executor's --memory ({cause})"),
         ),
+        None if failure.contains("rejected by executor") => {
+            unfit(&"an executor cannot read the plan, and its log says why")
+        }
         None if failure.contains("runtime execution error") => Error::sql(cause),
         None => Error::new(Io, cause),
     }

@@ -184,7 +184,12 @@ impl WorkExec {
             ))
         };
         let properties = match &layout {
-            Layout::Unchanged => input.properties().clone(),
+            // What a stage's output is hashed by would be encoded by Ballista's codec.
+            Layout::Unchanged => Arc::new(
+                (**input.properties())
+                    .clone()
+                    .with_partitioning(Partitioning::UnknownPartitioning(count)),
+            ),
             Layout::Unknown | Layout::Whole => {
                 partitioned(Partitioning::UnknownPartitioning(count))
             }
