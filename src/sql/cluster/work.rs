@@ -174,7 +174,9 @@ impl WorkExec {
         schema: SchemaRef,
         host: Option<Arc<Host>>,
     ) -> Arc<Self> {
-        let count = input.output_partitioning().partition_count();
+        // A branch of a union that cannot shrink to no partitions gets a stage of its own. In the union's
+        // stage, some tasks would have it with none, which DataFusion's sort does not allow.
+        let count = input.output_partitioning().partition_count().max(1);
         let partitioned = |partitioning| {
             Arc::new(PlanProperties::new(
                 EquivalenceProperties::new(schema),
