@@ -138,7 +138,7 @@ fn queries_and_exports_give_the_same_rows_and_warnings() {
         "SELECT count(*) FROM t WHERE key NOT IN (SELECT key FROM t WHERE value IS NULL AND key IS NOT NULL)",
         "SELECT offset FROM t WHERE offset > (SELECT max(offset) - 3 FROM t) UNION ALL SELECT count(*) FROM segments.t ORDER BY 1",
         "SELECT hash(key), count(*) FROM t GROUP BY 1 UNION ALL SELECT max(hash(key)) OVER (PARTITION BY body->s), offset FROM t ORDER BY 1, 2",
-        "SELECT offset, unnest(headers), upper(body->s) FROM t ORDER BY hash(timestamp) DESC LIMIT 9",
+        "SELECT offset, unnest(headers), upper(body->s), timestamp FROM t ORDER BY hash(timestamp) DESC LIMIT 9",
         "WITH g AS (SELECT key, count(*) AS n FROM t GROUP BY key) SELECT count(*), sum(m.n), sum(h.n) FROM (SELECT g.* FROM (SELECT offset FROM t WHERE offset < 9) s FULL JOIN g ON g.n < s.offset - 3) m JOIN g h USING (key)",
         "SELECT n, count(*) FROM (SELECT DISTINCT a.key, count(*) OVER (PARTITION BY a.key, b.partition) AS n FROM t a JOIN t b USING (key)) GROUP BY 1 ORDER BY 1",
         "SELECT * FROM state.t",
