@@ -81,3 +81,8 @@ def updates(rows: str) -> str:
 
 def counters(rows: str) -> str:
     return records(rows, "'c' || k", f"""concat('{{"n":', {draw(1, 1000)}, '}}')""")
+
+
+def tags(rows: str) -> str:
+    """Sorted sets of two members."""
+    return records(rows, "'k' || k", f"concat('a', {draw(1, 8)}, ',b', {draw(2, 8)})")

@@ -275,6 +275,23 @@ def many(bench: Bench) -> Iterator[Row]:
             yield Row(name, whole.cost, f"a tenth: {tenth.cost}", result, "at most 10x")
 
 
+def function(bench: Bench) -> Iterator[Row]:
+    """The example of a fold in WebAssembly, against the same merge in SQL."""
+    records = bench.scaled(RECORDS // 5)
+    store = bench.store("tags", data.tags(data.numbered(records, data.uniform(records // 10))))
+    passes = {}
+    for name, policy in (("wasm", "../examples/sets/sets.sql"), ("sql", "sets.sql")):
+        template = bench.copy(bench.with_policy(store, HERE / policy), f"template-{name}")
+        passes[f"lithify, {name}"] = Pass(bench, template)
+    wasm, sql = interleave(passes, bench.runs).values()
+    require_equal(
+        "results", *(fingerprint(bench, ours.result(), RECORD) for ours in passes.values())
+    )
+    each = [f"{side.seconds / records * 1e6:.2f} µs" for side in (wasm, sql)]
+    result = f"{each[0]} a record, against {each[1]}: {wasm.seconds / sql.seconds:.2f}x the time"
+    yield Row("function", wasm.cost, f"SQL: {sql.cost}", result, "")
+
+
 WORKLOADS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "latest": partial(latest, keys=data.uniform),
     "sum": multiplicities,
@@ -284,7 +301,9 @@ WORKLOADS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "retention": retention,
     "query": query,
     "append": append,
-    "remote": over_s3,
+    "function": function,
     "many": many,
     "large": large,
+    # Last, since its proxy swells this process, and so the peak RSS of every later child.
+    "remote": over_s3,
 }

@@ -89,7 +89,7 @@ async fn uploads_appear_whole(objects: &Objects) {
         assert!(objects.read(&path).await.unwrap().unwrap().0 == bytes, "{length} bytes differ");
     }
     let mut dropped = objects.upload(&Path::from("dropped/object"));
-    dropped.write(noise(9 << 20)).await.unwrap();
+    dropped.write(noise(17 << 20)).await.unwrap();
     drop(dropped);
     assert_eq!(objects.list(&Path::from("dropped")).await.unwrap(), []);
 }

@@ -46,7 +46,7 @@ impl Upload {
         self.buffered += bytes.len();
         self.buffer.push_back(bytes);
         let remote = self.objects.is_remote();
-        while self.buffered >= if remote { PART_BYTES } else { LOCAL_BYTES } {
+        while self.buffered >= self.enough() {
             let piece = self.take(if remote { PART_BYTES } else { self.buffered });
             let sent = self.send(piece).await;
             self.objects.placed(&self.path, sent)?;
@@ -54,7 +54,17 @@ impl Upload {
         Ok(())
     }
 
-    /// Makes the object visible and durable.
+    /// How many bytes are gathered before any are sent.
+fn enough(&self) -> usize {
+match (self.objects.is_remote(), &self.sink) {
+(false, _) => LOCAL_BYTES,
+// Parts take three round trips where a single request takes one.
+(true, Sink::Unopened) => 2 * PART_BYTES,
+(true, _) => PART_BYTES,
+}
+}
+
+/// Makes the object visible and durable.
     pub(crate) async fn finish(mut self) -> Result<()> {
         let finished = self.complete().await;
         self.objects.placed(&self.path, finished)

@@ -143,11 +143,11 @@ fn queries_and_exports_give_the_same_rows_and_warnings() {
         "SELECT n, count(*) FROM (SELECT DISTINCT a.key, count(*) OVER (PARTITION BY a.key, b.partition) AS n FROM t a JOIN t b USING (key)) GROUP BY 1 ORDER BY 1",
         "SELECT * FROM state.t",
     ];
-    let (fine, read_back) = ("--format=json", ["append", "u", "out.parquet", "--keep-offsets"]);
+    
     for sql in queries {
         let before = cluster.began("scan");
-        let local = sandbox.output(&["query", sql, fine, NOW], "");
-        let remote = sandbox.output(&["query", sql, fine, NOW, "--cluster", &cluster.url], "");
+        let local = sandbox.output(&["query", sql, "--json", NOW], "");
+        let remote = sandbox.output(&["query", sql, "--json", NOW, "--cluster", &cluster.url], "");
         assert!(local.status.success() && !local.stdout.is_empty(), "{sql}: {local:?}");
         if !sql.contains("LIMIT") {
             assert_eq!(str::from_utf8(&remote.stderr), str::from_utf8(&local.stderr), "{sql}");
@@ -156,7 +156,8 @@ fn queries_and_exports_give_the_same_rows_and_warnings() {
         assert_ne!(cluster.began("scan"), before, "{sql} ran locally");
     }
     sandbox.run(&["export", "t", "--log", "--to", "out.parquet", "--cluster", &cluster.url]);
-    sandbox.run(&read_back);
+    sandbox.run(&["topic", "create", "u", "--partitions=2"]);
+sandbox.run(&["append", "u", "out.parquet", "--keep-offsets"]);
     assert!(sandbox.run(&["fetch", "u"]) == sandbox.run(&["fetch", "t"]));
 }
 
