@@ -4,7 +4,6 @@ use super::Context;
 use super::failure::Outcome;
 
 #[derive(clap::Subcommand)]
-#[cfg_attr(not(feature = "cluster"), expect(dead_code))]
 pub(super) enum Command {
     /// Share the work that --cluster sends among executors
     #[command(after_help = "Examples:

@@ -7,6 +7,8 @@ mod report;
 mod rewrite;
 mod why;
 
+use futures::future::OptionFuture;
+
 pub use self::report::Report;
 use crate::log::segment::Segment;
 use crate::log::{Destination, Pass, Snapshot, Topic, TopicConfig};
@@ -166,7 +168,10 @@ impl Topic {
         {
             return remote::write_on(cluster, self.store(), &destination, view, stretches).await;
         }
-        rewrite::write(self.store(), &destination, stretches).await
+        // The commit would otherwise wait for the probe's round trips.
+        let objects = self.store().objects();
+        let probe = OptionFuture::from((!stretches.is_empty()).then(|| objects.probe()));
+        futures::join!(rewrite::write(self.store(), &destination, stretches), probe).0
     }
 
     fn view(&self, snapshot: &Snapshot, now: i64) -> View {

@@ -186,15 +186,11 @@ impl Engine {
                 options.execution.target_partitions = 1;
             }
         };
-        // Only scans yield by themselves, and a join can make hours of work from one of their
-        // batches, which nothing could cancel.
-        let yielding = |node: Arc<dyn ExecutionPlan>| {
-            Ok(match node.name().contains("Join") {
-                true => Transformed::yes(Arc::new(CooperativeExec::new(node)) as _),
-                false => Transformed::no(node),
-            })
-        };
-        Ok(self.operators_with(plan, sources, narrow).await?.transform_up(yielding)?.data)
+        Ok(self
+            .operators_with(plan, sources, narrow)
+            .await?
+            .transform_up(|node| Ok(Transformed::yes(yielding(node))))?
+            .data)
     }
 
     pub(super) async fn operators_with(
@@ -273,4 +269,10 @@ pub(crate) fn no_clusters() -> Error {
         crate::ErrorKind::Unsupported,
         "a cluster needs a build with the cargo feature `cluster`",
     )
+}
+
+/// Only scans yield by themselves, and a join can make hours of work from one of their batches,
+/// which nothing could cancel.
+pub(super) fn yielding(node: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
+    if node.name().contains("Join") { Arc::new(CooperativeExec::new(node)) } else { node }
 }

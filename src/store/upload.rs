@@ -55,16 +55,16 @@ impl Upload {
     }
 
     /// How many bytes are gathered before any are sent.
-fn enough(&self) -> usize {
-match (self.objects.is_remote(), &self.sink) {
-(false, _) => LOCAL_BYTES,
-// Parts take three round trips where a single request takes one.
-(true, Sink::Unopened) => 2 * PART_BYTES,
-(true, _) => PART_BYTES,
-}
-}
+    fn enough(&self) -> usize {
+        match (self.objects.is_remote(), &self.sink) {
+            (false, _) => LOCAL_BYTES,
+            // Parts take three round trips where a single request takes one.
+            (true, Sink::Unopened) => 2 * PART_BYTES,
+            (true, _) => PART_BYTES,
+        }
+    }
 
-/// Makes the object visible and durable.
+    /// Makes the object visible and durable.
     pub(crate) async fn finish(mut self) -> Result<()> {
         let finished = self.complete().await;
         self.objects.placed(&self.path, finished)

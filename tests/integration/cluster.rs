@@ -143,7 +143,7 @@ fn queries_and_exports_give_the_same_rows_and_warnings() {
         "SELECT n, count(*) FROM (SELECT DISTINCT a.key, count(*) OVER (PARTITION BY a.key, b.partition) AS n FROM t a JOIN t b USING (key)) GROUP BY 1 ORDER BY 1",
         "SELECT * FROM state.t",
     ];
-    
+
     for sql in queries {
         let before = cluster.began("scan");
         let local = sandbox.output(&["query", sql, "--json", NOW], "");
@@ -157,8 +157,54 @@ fn queries_and_exports_give_the_same_rows_and_warnings() {
     }
     sandbox.run(&["export", "t", "--log", "--to", "out.parquet", "--cluster", &cluster.url]);
     sandbox.run(&["topic", "create", "u", "--partitions=2"]);
-sandbox.run(&["append", "u", "out.parquet", "--keep-offsets"]);
+    sandbox.run(&["append", "u", "out.parquet", "--keep-offsets"]);
     assert!(sandbox.run(&["fetch", "u"]) == sandbox.run(&["fetch", "t"]));
+}
+
+#[test]
+fn what_a_plan_would_lose_on_its_way_runs_on_the_submitter() {
+    let (cluster, sandbox) = (Cluster::start(1, &[]), Sandbox::new());
+    sandbox.feed(&["append", "t"], "{\"value\":1}\n{\"value\":null}\n{\"value\":3}\n");
+    for (sql, expected) in [
+        (
+            "SELECT count(*) FILTER (WHERE value IS NULL) OVER (ORDER BY offset) AS x FROM t",
+            "x 0 1 1",
+        ),
+        ("SELECT last_value(value) IGNORE NULLS OVER (ORDER BY offset) AS x FROM t", "x 1 1 3"),
+        ("SELECT offset AS x FROM t ORDER BY -offset LIMIT 4294967296", "x 2 1 0"),
+        (
+            "WITH RECURSIVE r AS (SELECT offset AS x FROM t WHERE value = '3' UNION ALL SELECT x - 1 FROM r WHERE x > 0) SELECT x FROM r ORDER BY x",
+            "x 0 1 2",
+        ),
+    ] {
+        let output = sandbox.output(&["query", sql, "--format=csv", "--cluster", &cluster.url], "");
+        let rows: Vec<_> = str::from_utf8(&output.stdout).unwrap().lines().collect();
+        assert_eq!(rows.join(" "), expected, "{sql}: {output:?}");
+        assert!(str::from_utf8(&output.stderr).unwrap().contains("a statement runs here"), "{sql}");
+    }
+}
+
+#[test]
+fn an_interrupted_query_frees_its_executors() {
+    let (cluster, sandbox) = (Cluster::start(1, &[]), Sandbox::new());
+    topic(&sandbox, "compact", &[], 3000);
+    let endless = "SELECT count(*) FROM t a, t b, t c, t d WHERE a.offset + b.offset + c.offset + d.offset = 77";
+    let query = sandbox.command(&["query", endless, "--cluster", &cluster.url]);
+    let query = Daemon::start(query, sandbox.path().join("log"));
+    wait_until("the join is under way", || {
+        cluster.executors[0].log().contains("NestedLoopJoinExec")
+    });
+    query.signal("INT");
+    let count = [
+        "query",
+        "SELECT count(DISTINCT offset % 5) AS n FROM t",
+        "--json",
+        "--cluster",
+        &cluster.url,
+    ];
+    let mut next = sandbox.command(&count).stdout(Stdio::piped()).spawn().unwrap();
+    wait_until("the next query has run", || next.try_wait().unwrap().is_some());
+    assert_eq!(next.wait_with_output().unwrap().stdout, b"{\"n\":5}\n");
 }
 
 #[test]

@@ -20,6 +20,9 @@ use parquet::file::writer::SerializedRowGroupWriter;
 use super::{Column, SegmentReader, Stats, no_headers, record_schema, timestamps};
 use crate::Result;
 
+/// The mean length of a stretch of selected or skipped rows, below which a mask is cheaper.
+const MASK_BELOW_ROWS: usize = 32;
+
 /// The checked bytes of some columns and rows of a row group, not yet decoded.
 pub(crate) struct Chunk {
     pub(super) reader: SegmentReader,
@@ -49,12 +52,28 @@ impl Chunk {
         let metadata = reader.metadata().clone();
         let roots = stored.iter().map(|&column| column as usize);
         let projection = ProjectionMask::roots(metadata.parquet_schema(), roots);
+        // Decoding all and masking beats skipping a few rows at a time, but needs every page.
+        let has_every_page = |selection: &RowSelection| {
+            let mut pages = stored
+                .iter()
+                .flat_map(|column| column.leaves())
+                .map(|leaf| reader.pages(group, leaf));
+            pages.all(|pages| {
+                pages.is_some_and(|pages| {
+                    selection.scan_ranges(pages.page_locations()).len()
+                        == pages.page_locations().len()
+                })
+            })
+        };
+        let policy = match selection.as_ref().is_some_and(has_every_page) {
+            true => RowSelectionPolicy::Auto { threshold: MASK_BELOW_ROWS },
+            false => RowSelectionPolicy::Selectors,
+        };
         let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, metadata)
             .with_row_groups(vec![group])
             .with_projection(projection)
             .with_batch_size(batch_rows)
-            // A mask would decode the pages that were not fetched.
-            .with_row_selection_policy(RowSelectionPolicy::Selectors);
+            .with_row_selection_policy(policy);
         if let Some(selection) = selection {
             builder = builder.with_row_selection(selection);
         }

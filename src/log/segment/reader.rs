@@ -22,7 +22,7 @@ use crate::store::Objects;
 use crate::{Error, Result};
 
 /// How many segments' footers are fetched at a time.
-pub(crate) const OPEN_AHEAD: usize = 32;
+pub(crate) const OPEN_AHEAD: usize = 64;
 
 /// An open segment. Clones share the footer.
 #[derive(Clone)]

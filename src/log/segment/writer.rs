@@ -27,8 +27,9 @@ use crate::{Error, ErrorKind, Result};
 const GROUP_ROWS: usize = 128 * 1024;
 const GROUP_BYTES: usize = 16 * 1024 * 1024;
 
-/// A pass decompresses only the pages of values that hold a survivor, so these are small.
-const VALUE_PAGE_BYTES: usize = 24 * 1024;
+/// A pass decompresses only the pages of values that hold a survivor, but each page has Zstandard
+/// tables of its own: at 24 KiB a byte costs two fifths more to decompress than at this size.
+const VALUE_PAGE_BYTES: usize = 112 * 1024;
 
 /// Keeps the footer small where records compress to almost nothing.
 const SEGMENT_GROUPS: usize = 256;
@@ -237,7 +238,7 @@ impl SegmentWriter {
         });
         upload.write(footer).await?;
         self.finishing.push_back(SpawnedTask::spawn(upload.finish()));
-        self.settle(2).await
+        self.settle(self.threads + 1).await
     }
 }
 

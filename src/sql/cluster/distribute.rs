@@ -6,9 +6,10 @@ use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions,
 use datafusion::arrow::compute::{cast, take};
 use datafusion::arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use datafusion::common::JoinType;
-use datafusion::common::tree_node::TreeNode;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::execution::SendableRecordBatchStream;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::expr::NullTreatment;
+use datafusion::logical_expr::{Expr, FetchType, LogicalPlan, SkipType};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{self, Column};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
@@ -28,6 +29,7 @@ use super::work::{Layout, Output, Work};
 use super::{Cluster, session_config, wire};
 use crate::Result;
 use crate::log::Store;
+use crate::sql::engine::yielding;
 use crate::sql::scan::ScanExec;
 use crate::sql::view::{Runs, View};
 use crate::sql::{Engine, Sources, messages_of, table_scans};
@@ -39,8 +41,7 @@ const TASK_RECORDS: u64 = 2 << 20;
 const TASKS: (u64, u64) = (4, 512);
 
 impl Engine {
-    /// The cluster, if there is one and the plan is work for it: it reads segments, and few of the
-    /// records that this process holds.
+    /// The cluster, if there is one, and the plan reads segments and can be sent there.
     pub fn cluster_for(&self, plan: &LogicalPlan, sources: &Sources) -> Result<Option<&Cluster>> {
         let explains = matches!(plan, LogicalPlan::Explain(_) | LogicalPlan::Analyze(_));
         let Some(cluster) = self.cluster().filter(|_| !explains) else { return Ok(None) };
@@ -51,7 +52,18 @@ impl Engine {
             }
         }
         let stored = |view: &&View| view.live_parts().any(|part| part.segment().is_some());
-        Ok(Some(cluster).filter(|_| views.iter().any(stored) && Runs::can_travel(&views)))
+        if !views.iter().any(stored) {
+            return Ok(None);
+        }
+        let held =
+            (!Runs::can_travel(&views)).then_some("more than 64 MiB of merged or inserted records");
+        match lost_in_transit(plan)?.or(held) {
+            Some(what) => {
+                tracing::warn!("a statement runs here, since a cluster cannot be sent {what}");
+                Ok(None)
+            }
+            None => Ok(Some(cluster)),
+        }
     }
 
     /// The operators for a cluster, before its scans are made tasks.
@@ -138,13 +150,13 @@ impl Cluster {
                 inputs[1] = self.repack(whole, inputs[1].schema(), Layout::Whole)?;
                 if let Partitioning::Hash(by, count) = node.output_partitioning() {
                     return self.shuffle(
-                        replace_children_if_necessary(node.clone(), inputs)?,
+                        yielding(replace_children_if_necessary(node.clone(), inputs)?),
                         by,
                         *count,
                     );
                 }
             }
-            Ok(replace_children_if_necessary(node, inputs)?)
+            Ok(yielding(replace_children_if_necessary(node, inputs)?))
         }
         .boxed()
     }
@@ -184,6 +196,38 @@ impl Cluster {
     fn repack(&self, input: Plan, schema: SchemaRef, layout: Layout) -> Result<Plan> {
         self.laid_out(&Repack(schema.clone()), input, schema, layout)
     }
+}
+
+/// What in the plan DataFusion's encoding cannot hold. It drops all but the first without a word.
+fn lost_in_transit(plan: &LogicalPlan) -> Result<Option<&'static str>> {
+    let mut lost = None;
+    let mut most_rows = 0;
+    plan.apply_with_subqueries(|node| {
+        match node {
+            LogicalPlan::RecursiveQuery(_) => lost = Some("a recursive query"),
+            LogicalPlan::Sort(sort) => most_rows = most_rows.max(sort.fetch.unwrap_or(0)),
+            LogicalPlan::Limit(limit) => {
+                let skip =
+                    if let SkipType::Literal(skip) = limit.get_skip_type()? { skip } else { 0 };
+                let fetch = if let FetchType::Literal(Some(fetch)) = limit.get_fetch_type()? {
+                    fetch
+                } else {
+                    0
+                };
+                most_rows = most_rows.max(skip.saturating_add(fetch));
+            }
+            _ => {}
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    let picks_rows = |expr: &Expr| {
+        matches!(expr, Expr::WindowFunction(call)
+    if call.params.filter.is_some() || call.params.null_treatment == Some(NullTreatment::IgnoreNulls))
+    };
+    let window = crate::sql::expressions(plan)?.iter().any(picks_rows);
+    Ok(lost
+        .or(window.then_some("a window with FILTER or IGNORE NULLS"))
+        .or((most_rows > i32::MAX as usize).then_some("so large a LIMIT or OFFSET")))
 }
 
 /// Whether it is a join whose partitions share one left side, and note which of its rows matched.

@@ -83,10 +83,13 @@ impl Table {
 
     /// Makes room for entries that may all be new, if `allow` grants the bytes that this takes.
     fn reserve(&mut self, rows: usize, words: usize, allow: impl FnOnce(usize) -> bool) -> bool {
-        let slots = ((self.groups + rows) * 3 / 2 + 1).next_power_of_two().max(self.slots.len());
+        // A small table spends memory on fewer collisions and fewer copies.
+        let (halves, quarters) = if self.bytes() < CACHE_BYTES / 2 { (5, 7) } else { (3, 5) };
+        let slots =
+            ((self.groups + rows) * halves / 2 + 1).next_power_of_two().max(self.slots.len());
         let needed = self.entries.len() + words;
         let capacity = if needed > self.entries.capacity() {
-            needed + needed / 4
+            needed * quarters / 4
         } else {
             self.entries.capacity()
         };

@@ -1,7 +1,6 @@
 //! Functions on JSON. Those that edit a document take and give its bytes, so that all they do not
 //! touch stays as the producer wrote it.
 
-use std::io::Write;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, new_null_array};
@@ -36,7 +35,9 @@ static HASH: Function =
         let hashes = build_bytes(values.len(), |row, out| {
             canonical.clear();
             json::canonical(at(&values, row).unwrap_or(b"null"), &mut canonical);
-            write!(out, "{:032x}", xxh3_128(&canonical))?;
+            let digits =
+                |byte: u8| [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[digit as usize]);
+            out.extend(xxh3_128(&canonical).to_be_bytes().into_iter().flat_map(digits));
             Ok(true)
         })?;
         Ok(cast(&hashes, text)?)

@@ -70,7 +70,7 @@ impl Source {
     /// How many runs to have under way: enough for the cores and, on a remote store, for its latency.
     pub fn read_ahead(store: &Store) -> usize {
         const RUN_BYTES: u64 = 16 << 20;
-        let for_latency = if store.objects().is_remote() { 16 } else { 0 };
+        let for_latency = if store.objects().is_remote() { 32 } else { 0 };
         store.threads() + for_latency.min(store.memory() / 8 / RUN_BYTES) as usize
     }
 
