@@ -281,7 +281,9 @@ def function(bench: Bench) -> Iterator[Row]:
     store = bench.store("tags", data.tags(data.numbered(records, data.uniform(records // 10))))
     passes = {}
     for name, policy in (("wasm", "../examples/sets/sets.sql"), ("sql", "sets.sql")):
-        template = bench.copy(bench.with_policy(store, HERE / policy), f"template-{name}")
+        template = bench.copy(
+            bench.with_policy(store, HERE / policy, "--unchecked"), f"template-{name}"
+        )
         passes[f"lithify, {name}"] = Pass(bench, template)
     wasm, sql = interleave(passes, bench.runs).values()
     require_equal(

@@ -142,6 +142,12 @@ impl SegmentWriter {
 
     /// Encodes what is buffered, and hands it to the upload.
     pub async fn flush(&mut self) -> Result<()> {
+        // A last large group would be encoded with every other core idle.
+        if self.threads > 1 && self.encoding.is_empty() && self.buffered_bytes > GROUP_BYTES / 2 {
+            let rest = self.buffer.split_off(self.buffer.len() / 2);
+            self.end_group().await?;
+            self.buffer = rest;
+        }
         self.end_group().await?;
         self.drain(0).await
     }

@@ -13,6 +13,9 @@ use parking_lot::Mutex;
 use crate::sql::view::Run;
 use crate::{Error, Result};
 
+/// The most of a set that one stream marks in a copy of its own.
+const OWN_WORDS: usize = 1 << 20;
+
 /// Finds the run that an offset belongs to.
 #[cfg_attr(feature = "cluster", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Directory {
@@ -106,18 +109,36 @@ impl OffsetSet {
 
     /// Adds the first column of each batch. A NULL stands for a group of no records.
     pub async fn fill(self: Arc<Self>, mut batches: SendableRecordBatchStream) -> Result<()> {
+        // Cores that set bits in the same words keep taking the cache line from each other.
+        let mut own = vec![Vec::new(); self.runs.len()];
+        let mut room = OWN_WORDS;
         while let Some(batch) = batches.try_next().await? {
             for offset in batch.column(0).as_primitive::<Int64Type>().iter().flatten() {
                 let run = self.directory.find(offset)?;
                 match &self.runs[run] {
                     Marks::Bits(words) => {
+                        if own[run].is_empty() && words.len() <= room {
+                            (own[run], room) = (vec![0_u64; words.len()], room - words.len());
+                        }
                         let at = (offset - self.directory.firsts[run]) as usize;
                         let bit = 1 << (at % 64);
-                        if words[at / 64].fetch_or(bit, Relaxed) & bit != 0 {
+                        let before = match own[run].get_mut(at / 64) {
+                            Some(word) => std::mem::replace(word, *word | bit),
+                            None => words[at / 64].fetch_or(bit, Relaxed),
+                        };
+                        if before & bit != 0 {
                             return Err(duplicate(offset));
                         }
                     }
                     Marks::List(list) => list.lock().push(offset),
+                }
+            }
+        }
+        for ((own, marks), first) in own.iter().zip(&self.runs).zip(&self.directory.firsts) {
+            let Marks::Bits(words) = marks else { continue };
+            for (index, (&bits, word)) in (0..).zip(own.iter().zip(words)) {
+                if let twice @ 1.. = word.fetch_or(bits, Relaxed) & bits {
+                    return Err(duplicate(first + 64 * index + i64::from(twice.trailing_zeros())));
                 }
             }
         }
@@ -136,9 +157,20 @@ impl OffsetSet {
                 let span = (run.stats.last_offset - run.stats.first_offset) as usize + 1;
                 let words: Vec<_> = words.iter().map(|word| word.load(Relaxed).to_le()).collect();
                 let bits = BooleanBuffer::new(Buffer::from_vec(words), 0, span);
-                if run.stats.is_dense() && (&bits & &!allowed).count_set_bits() == 0 {
-                    return Ok(bits);
+                let rows = match run.stats.is_dense() {
+                    true => bits.clone(),
+                    false => {
+                        let (offsets, first) = (run.offsets().await?, run.stats.first_offset);
+                        let is_set = |at: usize| at < span && bits.value(at);
+                        BooleanBuffer::collect_bool(offsets.len(), |row| {
+                            is_set(offsets[row].wrapping_sub(first) as usize)
+                        })
+                    }
+                };
+                if (&rows & allowed).count_set_bits() == bits.count_set_bits() {
+                    return Ok(rows);
                 }
+                // Some offset is no record's, and the slow way says which.
                 bits.set_indices().map(|at| run.stats.first_offset + at as i64).collect()
             }
             Marks::List(list) => {

@@ -41,6 +41,10 @@ const BUFFER_WORDS: usize = 192;
 /// The least room for rows that wait in a shard, which the memory limit does not count.
 const WAITING_WORDS: usize = 4096;
 
+/// The most room for a shard's first rows. An input that fits is folded only at the end, one shard
+/// at a time, so that no table ever grows or leaves the cache.
+const FIRST_WORDS: usize = 48 << 10;
+
 pub(super) struct FoldExec {
     fold: Fold,
     input: Arc<dyn ExecutionPlan>,
@@ -56,6 +60,8 @@ struct Shards {
     schema: SchemaRef,
     hasher: foldhash::fast::RandomState,
     shards: Vec<Mutex<Shard>>,
+    /// About how many rows each shard will get.
+    shard_rows: usize,
     memory: MemoryReservation,
     spill: Spill,
 }
@@ -80,7 +86,8 @@ impl Shards {
             .iter()
             .map(|field| field.data_type().clone())
             .collect();
-        let small = input_is_small(&*input);
+        let rows = scanned_records(&*input);
+        let count = if rows <= BATCH_ROWS { 1 } else { SHARDS };
         let shards = Arc::new(Self {
             keys: Keys::new(types)?,
             key_columns: fold.keys,
@@ -88,7 +95,8 @@ impl Shards {
             layout: Layout::new(&fold.lanes),
             schema: fold.schema.inner().clone(),
             hasher: Default::default(),
-            shards: (0..if small { 1 } else { SHARDS }).map(|_| Mutex::default()).collect(),
+            shards: (0..count).map(|_| Mutex::default()).collect(),
+            shard_rows: rows / count,
             memory: MemoryConsumer::new("groups").with_can_spill(true).register(task.memory_pool()),
             spill: Spill::default(),
         });
@@ -149,7 +157,9 @@ impl Shards {
         let shard = &mut *self.shards[shard].lock();
         if shard.waiting.len() + words.len() > shard.waiting.capacity() {
             self.settle(shard)?;
-            let (wanted, had) = (shard.table.appetite(), shard.waiting.capacity());
+            let all = self.shard_rows.saturating_mul(self.layout.words(words[0])) / 8 * 9;
+            let first = if shard.spilled.is_empty() { all.min(FIRST_WORDS) } else { 0 };
+            let (wanted, had) = (shard.table.appetite().max(first), shard.waiting.capacity());
             if wanted > had + had / 4 && self.grow(8 * wanted) {
                 self.release(std::mem::replace(&mut shard.waiting_bytes, 8 * wanted));
                 shard.waiting = Vec::with_capacity(wanted);
@@ -219,11 +229,10 @@ impl Shards {
     }
 }
 
-/// Whether the input is not worth many shards.
-fn input_is_small(input: &dyn ExecutionPlan) -> bool {
+fn scanned_records(input: &dyn ExecutionPlan) -> usize {
     match input.downcast_ref::<crate::sql::scan::ScanExec>() {
-        Some(scan) => scan.records() <= BATCH_ROWS,
-        None => input.children().into_iter().all(|child| input_is_small(&**child)),
+        Some(scan) => scan.records(),
+        None => input.children().into_iter().map(|child| scanned_records(&**child)).sum(),
     }
 }
 

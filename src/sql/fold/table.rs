@@ -53,7 +53,7 @@ impl Layout {
     }
 
     #[inline(always)]
-    fn words(&self, header: u64) -> usize {
+    pub fn words(&self, header: u64) -> usize {
         self.key_at + if header as u32 == NULL { 0 } else { (header as u32 as usize).div_ceil(8) }
     }
 
@@ -88,10 +88,10 @@ impl Table {
         let slots =
             ((self.groups + rows) * halves / 2 + 1).next_power_of_two().max(self.slots.len());
         let needed = self.entries.len() + words;
-        let capacity = if needed > self.entries.capacity() {
-            needed * quarters / 4
-        } else {
-            self.entries.capacity()
+        let capacity = match self.entries.capacity() {
+            0 => needed,
+            had if needed > had => needed * quarters / 4,
+            had => had,
         };
         let more = 8 * (slots + capacity) - self.bytes();
         if needed >= u32::MAX as usize || more > 0 && !allow(more) {
@@ -126,6 +126,10 @@ impl Table {
         mut words: &'a [u64],
         allow: impl Fn(usize) -> bool,
     ) -> &'a [u64] {
+        if let (0, Some(&header)) = (self.groups, words.first()) {
+            // Where this is refused, the table grows by steps.
+            self.reserve(words.len() / layout.words(header), words.len(), &allow);
+        }
         let cached = self.bytes() <= CACHE_BYTES;
         if cached && 8 * words.len() >= self.entries.len() {
             black_box(
