@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use datafusion::arrow::array::{BooleanArray, RecordBatch};
 use datafusion::arrow::buffer::BooleanBuffer;
+use datafusion::arrow::compute::concat_batches;
 use object_store::path::Path;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, RowSelection};
 use parquet::errors::{ParquetError, Result as ParquetResult};
@@ -116,8 +117,8 @@ impl SegmentReader {
     ) -> Result<RecordBatch> {
         let chunk = self.fetch(group, columns, rows).await?;
         let schema = chunk.schema()?;
-        let batch = chunk.decode(self.groups()[group].rows())?.next();
-        batch.unwrap_or_else(|| Ok(RecordBatch::new_empty(schema)))
+        let batches = chunk.decode(self.groups()[group].rows())?.collect::<Result<Vec<_>>>()?;
+        Ok(concat_batches(&schema, &batches)?)
     }
 
     /// The I/O of [`Self::read`], apart from the decoding, so that it can run ahead.

@@ -26,7 +26,7 @@ pub(super) enum Lane {
         terms: Vec<Term>,
         result: usize,
     },
-    /// Words: how many values there were, then the low and the high half of their sum.
+    /// Words: the low half of the sum, then its high half above a bit that says that it has a value.
     Sum(usize),
     /// Words: how many values there were, then their sum.
     FloatSum(usize),
@@ -147,8 +147,7 @@ impl Lane {
     pub fn words(&self) -> usize {
         match self {
             Self::Pick { terms, .. } => terms.iter().map(Term::words).sum(),
-            Self::Sum(_) => 3,
-            Self::FloatSum(_) => 2,
+            Self::Sum(_) | Self::FloatSum(_) => 2,
             Self::Count(_) => 1,
         }
     }
@@ -188,16 +187,17 @@ impl Lane {
             Self::Count(column) => words.put(batch.column(column), 0, repeat(1)),
             Self::Sum(column) | Self::FloatSum(column) => {
                 let array = batch.column(column);
-                words.put(array, 0, repeat(1));
+                let high = |high: i64| (high as u64) << 1 | 1;
                 if let Some(floats) = array.as_primitive_opt::<Float64Type>() {
+                    words.put(array, 0, repeat(1));
                     words.put(array, 0, floats.values().iter().map(|v| v.to_bits()));
                 } else if let Some(integers) = array.as_primitive_opt::<Int64Type>() {
                     words.put(array, 0, integers.values().iter().map(|&v| v as u64));
-                    words.put(array, 0, integers.values().iter().map(|&v| (v >> 63) as u64));
+                    words.put(array, 0, integers.values().iter().map(|&v| high(v >> 63)));
                 } else {
                     let decimals = array.as_primitive::<Decimal128Type>().values();
                     words.put(array, 0, decimals.iter().map(|&v| v as u64));
-                    words.put(array, 0, decimals.iter().map(|&v| (v >> 64) as u64));
+                    words.put(array, 0, decimals.iter().map(|&v| high((v >> 64) as i64)));
                 }
             }
         }
@@ -212,10 +212,10 @@ impl Lane {
             (Self::Pick { .. }, [a, b], &[c, d]) => (*a, *b) = (*a, *b).max((c, d)),
             (Self::Pick { .. }, state, row) if *row > *state => state.copy_from_slice(row),
             // No 64-bit values or decimals of up to 18 digits can overflow this, and others do not come here.
-            (Self::Sum(_), [count, low, high], &[more, other_low, other_high]) => {
+            (Self::Sum(_), [low, high], &[other_low, other_high]) => {
                 let (sum, carry) = low.overflowing_add(other_low);
-                (*count, *low, *high) =
-                    (*count + more, sum, high.wrapping_add(other_high).wrapping_add(carry.into()));
+                let more = (other_high & !1).wrapping_add(u64::from(carry) << 1);
+                (*low, *high) = (sum, high.wrapping_add(more) | other_high & 1);
             }
             (Self::FloatSum(_), [count, sum], &[more, other]) => {
                 (*count, *sum) =
@@ -250,11 +250,12 @@ impl Lane {
                 }
             }
             Self::Sum(_) => {
-                let sums = word(1)
-                    .zip(word(2))
-                    .map(|(low, high)| (u128::from(high) << 64 | u128::from(low)) as i128);
+                let sums = word(0)
+                    .zip(word(1))
+                    .map(|(low, high)| i128::from(high as i64 >> 1) << 64 | i128::from(low));
+                let nulls = word(1).map(|high| high & 1 == 1).collect();
                 Arc::new(
-                    Decimal128Array::new(sums.collect(), unless(0, 0))
+                    Decimal128Array::new(sums.collect(), Some(nulls))
                         .with_data_type(data_type.clone()),
                 )
             }

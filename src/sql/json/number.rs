@@ -1,5 +1,7 @@
 //! JSON numbers, read exactly.
 
+use super::scan::ONES;
+
 /// `±0.digits × 10^exponent`, with no zero at either end of the digits. Zero has no digits.
 pub(super) struct Number {
     pub negative: bool,
@@ -30,9 +32,10 @@ impl Number {
 /// The number, if it is a whole one that fits.
 #[inline(always)]
 pub(super) fn long(text: &[u8]) -> Option<i64> {
-    let digits = text.strip_prefix(b"-").unwrap_or(text);
-    match plain_digits(digits) {
-        Some(value) => Some(if digits.len() < text.len() { -value } else { value }),
+    // Signs come in no order that a branch could learn.
+    let negative = text.first() == Some(&b'-');
+    match plain_digits(&text[usize::from(negative)..]) {
+        Some(value) => Some(value * (1 - 2 * i64::from(negative))),
         None => scaled(text, 0)?.try_into().ok(),
     }
 }
@@ -40,22 +43,29 @@ pub(super) fn long(text: &[u8]) -> Option<i64> {
 /// Up to 18 digits and nothing else, eight at a time.
 #[inline(always)]
 fn plain_digits(digits: &[u8]) -> Option<i64> {
-    use super::scan::ONES;
+    const POWERS: [u64; 8] = [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000];
     (1..=18).contains(&digits.len()).then_some(())?;
-    let (eights, rest) = digits.as_chunks::<8>();
     let (mut value, mut valid) = (0_u64, true);
-    for eight in eights {
-        let word = u64::from_le_bytes(*eight) ^ (ONES * u64::from(b'0'));
+    // Takes in the bytes of a word that `mask` has, which are its last.
+    let mut add = |eight: &[u8; 8], mask: u64, power: u64| {
+        let word = (u64::from_le_bytes(*eight) ^ (ONES * u64::from(b'0'))) & mask;
         valid &= (word.wrapping_add(ONES * 0x76) | word) & (ONES * 0x80) == 0;
         // Each step joins neighbours: digits into pairs, pairs into fours, fours into the number.
         let pairs = word.wrapping_mul(10).wrapping_add(word >> 8) & 0x00ff_00ff_00ff_00ff;
         let fours = pairs.wrapping_mul(100).wrapping_add(pairs >> 16) & 0x0000_ffff_0000_ffff;
         let number = fours.wrapping_mul(10_000).wrapping_add(fours >> 32) & 0xffff_ffff;
-        value = value.wrapping_mul(100_000_000).wrapping_add(number);
-    }
-    for &digit in rest {
-        valid &= digit.is_ascii_digit();
-        value = value.wrapping_mul(10).wrapping_add(u64::from(digit & 0x0f));
+        value = value.wrapping_mul(power).wrapping_add(number);
+    };
+    let (eights, rest) = digits.as_chunks::<8>();
+    eights.iter().for_each(|eight| add(eight, u64::MAX, 100_000_000));
+    match digits.last_chunk() {
+        Some(last) => add(last, !(u64::MAX >> (8 * rest.len())), POWERS[rest.len()]),
+        None => {
+            for &digit in rest {
+                valid &= digit.is_ascii_digit();
+                value = value * 10 + u64::from(digit & 0x0f);
+            }
+        }
     }
     valid.then_some(value as i64)
 }
@@ -98,6 +108,8 @@ mod tests {
             ("9223372036854775808", 0, Some(1 << 63)),
             ("-12.5", 2, Some(-1250)),
             ("12.500", 1, Some(125)),
+            ("12345678e1", 0, Some(123_456_780)),
+            ("123456789x", 0, None),
             ("12.55", 1, None),
             ("1.2e3", 0, Some(1200)),
             ("1e999999", 0, None),

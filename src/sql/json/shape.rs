@@ -31,35 +31,36 @@ type Place = (usize, usize);
 
 struct Piece {
     text: Box<[u8]>,
-    /// The first bytes and which of them count, to compare in one step.
-    head: u128,
-    mask: u128,
+    /// Its first eight bytes and which of them count, to compare in one step.
+    head: u64,
+    mask: u64,
 }
 
 impl Piece {
     fn new(text: &[u8]) -> Self {
-        let (mut head, mut mask) = ([0; 16], [0; 16]);
-        for (at, &byte) in text.iter().take(16).enumerate() {
+        let (mut head, mut mask) = ([0; 8], [0; 8]);
+        for (at, &byte) in text.iter().take(8).enumerate() {
             (head[at], mask[at]) = (byte, 0xff);
         }
-        Self { text: text.into(), head: u128::from_le_bytes(head), mask: u128::from_le_bytes(mask) }
+        Self { text: text.into(), head: u64::from_le_bytes(head), mask: u64::from_le_bytes(mask) }
     }
 
+    /// Compares whole words, of which the last may overlap the one before.
     #[inline(always)]
     fn starts(&self, text: &[u8]) -> bool {
-        match text.first_chunk() {
-            Some(head) => {
-                u128::from_le_bytes(*head) & self.mask == self.head
-                    && (self.text.len() <= 16
-                        || text[16..]
-                            .iter()
-                            .zip(&self.text[16..])
-                            .take_while(|(a, b)| a == b)
-                            .count()
-                            == self.text.len() - 16)
+        let (Some(head), Some(found)) = (text.first_chunk(), text.get(..self.text.len())) else {
+            return text.starts_with(&self.text);
+        };
+        let same_end = || found.last_chunk::<8>() == self.text.last_chunk();
+        u64::from_le_bytes(*head) & self.mask == self.head
+            && match found.len() {
+                ..=8 => true,
+                9..=16 => same_end(),
+                17..=24 => {
+                    same_end() && found[8..].first_chunk::<8>() == self.text[8..].first_chunk()
+                }
+                _ => *found == *self.text,
             }
-            None => text.starts_with(&self.text),
-        }
     }
 }
 
@@ -151,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_match_reads_as_the_scanner_does() {
-        let sample = br#"{"a name that is long": 1, "a":{"x":"text","y":{},"z":-1.5},"b":[2]} "#;
+        let sample = br#"{"a name that is long": 1, "a":{"x":"text","y":{},"z":-1.5},"middling":0,"a name that is longer still":0,"b":[2]} "#;
         let mut shape = Shape::default();
         shape.learn(sample, &[member_a(sample)]);
         let (mut random, mut matched) = (fastrand::Rng::with_seed(1), 0);

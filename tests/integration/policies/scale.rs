@@ -135,3 +135,22 @@ async fn large_values_survive_and_whole_row_groups_are_copied() {
     assert!(log(&topic).await == expected);
     assert!(topic.store().verify(None).await.unwrap().ok);
 }
+
+#[tokio::test]
+async fn a_small_partition_gets_small_segments_unless_their_size_is_set() {
+    let mut random = Rng::with_seed(1);
+    let mut record = |key: usize| {
+        let noise: String =
+            std::iter::repeat_with(|| random.alphanumeric()).take(1 << 16).collect();
+        (Some(key.to_string()), Some(json!(noise)))
+    };
+    // Three row groups, each of which compresses to more than 8 MiB.
+    let records: Vec<_> = (0..768).map(&mut record).collect();
+    for (settings, segments) in [(&[][..], 3), (&[("segment.bytes", "128MiB")], 1)] {
+        let topic = create(&store(), Policy::load("compact").unwrap(), None, settings).await;
+        append(&topic, &records).await;
+        assert_eq!(topic.files(None).await.unwrap().len(), segments);
+        append(&topic, &[record(767)]).await;
+        assert_eq!(compact(&topic).await.segments_untouched, segments as u64);
+    }
+}
