@@ -60,6 +60,7 @@ mod words;
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]
+#[allow(rustdoc::invalid_html_tags, reason = "its doc comments are the help text")]
 pub mod cli;
 
 pub use compact::{CompactOptions, Report};
