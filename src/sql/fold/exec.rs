@@ -60,7 +60,7 @@ struct Shards {
     schema: SchemaRef,
     hasher: foldhash::fast::RandomState,
     shards: Vec<Mutex<Shard>>,
-    /// About how many rows each shard will get.
+    /// About how many rows each shard will get, or zero where memory is short.
     shard_rows: usize,
     memory: MemoryReservation,
     spill: Spill,
@@ -88,6 +88,11 @@ impl Shards {
             .collect();
         let rows = scanned_records(&*input);
         let count = if rows <= BATCH_ROWS { 1 } else { SHARDS };
+        let memory =
+            MemoryConsumer::new("groups").with_can_spill(true).register(task.memory_pool());
+        // Rows that wait must leave room for the tables that they become.
+        let roomy = memory.try_grow(3 * 8 * FIRST_WORDS * count).is_ok();
+        memory.free();
         let shards = Arc::new(Self {
             keys: Keys::new(types)?,
             key_columns: fold.keys,
@@ -96,8 +101,8 @@ impl Shards {
             schema: fold.schema.inner().clone(),
             hasher: Default::default(),
             shards: (0..count).map(|_| Mutex::default()).collect(),
-            shard_rows: rows / count,
-            memory: MemoryConsumer::new("groups").with_can_spill(true).register(task.memory_pool()),
+            shard_rows: if roomy { rows / count } else { 0 },
+            memory,
             spill: Spill::default(),
         });
         let workers = execute_stream_partitioned(input, task)?.into_iter().map(|input| {
@@ -190,20 +195,27 @@ impl Shards {
     }
 
     /// Takes a shard that has groups. Those in memory go first, and make room for the others.
-    fn take(&self) -> Option<Shard> {
+    fn take(&self) -> Option<(usize, Shard)> {
         let first = |wanted: fn(&Shard) -> bool| {
             self.shards
                 .iter()
                 .map(Mutex::lock)
-                .find(|shard| wanted(shard))
-                .map(|mut shard| std::mem::take(&mut *shard))
+                .enumerate()
+                .find(|(_, shard)| wanted(shard))
+                .map(|(index, mut shard)| (index, std::mem::take(&mut *shard)))
         };
         first(|shard| shard.spilled.is_empty() && !shard.waiting.is_empty())
             .or_else(|| first(|shard| !shard.spilled.is_empty()))
     }
 
-    fn finish(&self, mut shard: Shard) -> Result<Vec<RecordBatch>> {
+    fn finish(&self, (index, mut shard): (usize, Shard)) -> Result<Vec<RecordBatch>> {
+        let in_memory = shard.spilled.is_empty();
         self.settle(&mut shard)?;
+        if in_memory && !shard.spilled.is_empty() {
+            // It has only now run out of memory, which the others have yet to give back.
+            *self.shards[index].lock() = shard;
+            return Ok(Vec::new());
+        }
         let Shard { mut table, waiting: mut words, waiting_bytes, spilled } = shard;
         for extent in spilled {
             words.resize(extent.bytes / 8, 0);

@@ -82,9 +82,20 @@ impl Table {
     }
 
     /// Makes room for entries that may all be new, if `allow` grants the bytes that this takes.
-    fn reserve(&mut self, rows: usize, words: usize, allow: impl FnOnce(usize) -> bool) -> bool {
-        // A small table spends memory on fewer collisions and fewer copies.
-        let (halves, quarters) = if self.bytes() < CACHE_BYTES / 2 { (5, 7) } else { (3, 5) };
+    fn reserve(&mut self, rows: usize, words: usize, allow: impl Fn(usize) -> bool) -> bool {
+        // A small table spends memory, if there is any, on fewer collisions and fewer copies.
+        self.bytes() < CACHE_BYTES / 2 && self.grow(rows, words, (5, 7), &allow)
+            || self.grow(rows, words, (3, 5), &allow)
+    }
+
+    /// To so many halves of a slot for each group, and so many quarters of the words that are needed.
+    fn grow(
+        &mut self,
+        rows: usize,
+        words: usize,
+        (halves, quarters): (usize, usize),
+        allow: impl Fn(usize) -> bool,
+    ) -> bool {
         let slots =
             ((self.groups + rows) * halves / 2 + 1).next_power_of_two().max(self.slots.len());
         let needed = self.entries.len() + words;
