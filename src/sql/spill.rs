@@ -92,7 +92,11 @@ pub(super) fn to_bytes(batch: &RecordBatch) -> Result<Vec<u8>> {
 
 pub(super) fn from_bytes(bytes: &[u8]) -> Result<RecordBatch> {
     let batch = StreamReader::try_new(bytes, None)?.next();
-    Ok(batch.ok_or_else(|| Error::corrupt("a temporary file lost its records"))??)
+    Ok(batch.ok_or_else(lost_records)??)
+}
+
+pub(super) fn lost_records() -> Error {
+    Error::corrupt("a temporary file lost its records")
 }
 
 impl Held {

@@ -2,16 +2,23 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, AsArray, BinaryViewArray};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, LargeStringArray};
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::DataType;
-use datafusion::arrow::row::{RowConverter, SortField};
+use datafusion::arrow::row::{RowConverter, Rows, SortField};
 
 use crate::Result;
 
 pub(super) enum Keys {
     Plain(DataType),
     Composite(RowConverter),
+}
+
+/// The keys of one batch.
+pub(super) enum Encoded {
+    Bytes(BinaryViewArray),
+    Json(LargeStringArray),
+    Composite(Rows),
 }
 
 impl Keys {
@@ -26,23 +33,16 @@ impl Keys {
         })
     }
 
-    /// Calls `visit` with each row's key, in order.
-    #[inline(always)]
-    pub fn each(&self, columns: &[ArrayRef], mut visit: impl FnMut(Option<&[u8]>)) -> Result<()> {
+    pub fn encode(&self, columns: &[ArrayRef]) -> Result<Encoded> {
         let column = &columns[0];
-        match self {
-            Self::Plain(DataType::BinaryView) => column.as_binary_view().iter().for_each(visit),
+        Ok(match self {
+            Self::Plain(DataType::BinaryView) => Encoded::Bytes(column.as_binary_view().clone()),
             Self::Plain(DataType::Utf8View) => {
-                column.as_string_view().iter().for_each(|key| visit(key.map(str::as_bytes)))
+                Encoded::Bytes(column.as_string_view().clone().to_binary_view())
             }
-            Self::Plain(_) => {
-                column.as_string::<i64>().iter().for_each(|key| visit(key.map(str::as_bytes)))
-            }
-            Self::Composite(rows) => {
-                rows.convert_columns(columns)?.iter().for_each(|row| visit(Some(row.data())))
-            }
-        }
-        Ok(())
+            Self::Plain(_) => Encoded::Json(column.as_string().clone()),
+            Self::Composite(rows) => Encoded::Composite(rows.convert_columns(columns)?),
+        })
     }
 
     pub fn columns<'a>(
@@ -61,5 +61,29 @@ impl Keys {
                 rows.convert_rows(keys.flatten().map(|key| parser.parse(key)))?
             }
         })
+    }
+}
+
+impl Encoded {
+    /// Adds what `make` gives for each key and for its index in `out`.
+    #[inline(always)]
+    pub fn extend<'a, T>(&'a self, out: &mut Vec<T>, make: impl Fn(Option<&'a [u8]>, usize) -> T) {
+        let start = out.len();
+        let indices = |count: usize| (0..count).map(|row| (row, start + row));
+        match self {
+            Self::Bytes(keys) if keys.null_count() == 0 => out
+                .extend(keys.bytes_iter().zip(start..).map(|(key, index)| make(Some(key), index))),
+            Self::Bytes(keys) => out.extend(
+                indices(keys.len())
+                    .map(|(row, index)| make(keys.is_valid(row).then(|| keys.value(row)), index)),
+            ),
+            Self::Json(keys) => out.extend(indices(keys.len()).map(|(row, index)| {
+                make(keys.is_valid(row).then(|| keys.value(row).as_bytes()), index)
+            })),
+            Self::Composite(keys) => out.extend(
+                indices(keys.num_rows())
+                    .map(|(row, index)| make(Some(keys.row(row).data()), index)),
+            ),
+        }
     }
 }

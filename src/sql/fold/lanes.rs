@@ -1,6 +1,7 @@
 //! Aggregates as a few words each. `min`, `max`, `first_value` and `last_value` are all one thing:
 //! the greatest tuple of words, under an encoding that puts the wanted row last.
 
+use std::array::from_fn;
 use std::iter::repeat;
 use std::sync::Arc;
 
@@ -204,25 +205,50 @@ impl Lane {
         Ok(())
     }
 
-    /// Folds the lane's words of one row, or of another state, into a state.
+    /// Folds the lane's words of rows, or of other states, into states. Each pair is a place in
+    /// `states` and one in `rows`.
     #[inline(always)]
-    pub fn fold(&self, state: &mut [u64], row: &[u64]) {
-        match (self, state, row) {
-            (Self::Pick { .. }, [state], [row]) => *state = (*state).max(*row),
-            (Self::Pick { .. }, [a, b], &[c, d]) => (*a, *b) = (*a, *b).max((c, d)),
-            (Self::Pick { .. }, state, row) if *row > *state => state.copy_from_slice(row),
+    pub fn fold(
+        &self,
+        states: &mut [u64],
+        rows: &[u64],
+        pairs: impl Iterator<Item = (usize, usize)>,
+    ) {
+        #[inline(always)]
+        fn each<const N: usize>(
+            (states, rows): (&mut [u64], &[u64]),
+            pairs: impl Iterator<Item = (usize, usize)>,
+            fold: impl Fn([u64; N], [u64; N]) -> [u64; N],
+        ) {
+            for (to, from) in pairs {
+                let (state, row) = (&mut states[to..to + N], &rows[from..from + N]);
+                let folded = fold(from_fn(|at| state[at]), from_fn(|at| row[at]));
+                state.copy_from_slice(&folded);
+            }
+        }
+        let wide = |high: u64, low: u64| u128::from(high) << 64 | u128::from(low);
+        match (self, self.words()) {
+            (Self::Pick { .. }, 1) => each((states, rows), pairs, |[a], [b]| [a.max(b)]),
+            (Self::Pick { .. }, 2) => each((states, rows), pairs, |[a, b], [c, d]| {
+                let most = wide(a, b).max(wide(c, d));
+                [(most >> 64) as u64, most as u64]
+            }),
+            (Self::Pick { .. }, words) => pairs.for_each(|(to, from)| {
+                let (state, row) = (&mut states[to..to + words], &rows[from..from + words]);
+                // A choice by masks, since which row wins is not a thing to be predicted.
+                let order = |wins, (a, b): (&u64, &u64)| (b > a) | (b == a) & wins;
+                let wins = u64::from(state.iter().zip(row).rev().fold(false, order)).wrapping_neg();
+                state.iter_mut().zip(row).for_each(|(a, b)| *a ^= (*a ^ b) & wins);
+            }),
             // No 64-bit values or decimals of up to 18 digits can overflow this, and others do not come here.
-            (Self::Sum(_), [low, high], &[other_low, other_high]) => {
-                let (sum, carry) = low.overflowing_add(other_low);
-                let more = (other_high & !1).wrapping_add(u64::from(carry) << 1);
-                (*low, *high) = (sum, high.wrapping_add(more) | other_high & 1);
-            }
-            (Self::FloatSum(_), [count, sum], &[more, other]) => {
-                (*count, *sum) =
-                    (*count + more, (f64::from_bits(*sum) + f64::from_bits(other)).to_bits());
-            }
-            (Self::Count(_), [count], [more]) => *count += more,
-            _ => {}
+            (Self::Sum(_), _) => each((states, rows), pairs, |[low, high], [other, above]| {
+                let sum = wide(high >> 1, low).wrapping_add(wide(above >> 1, other));
+                [sum as u64, ((sum >> 64) as u64) << 1 | (high | above) & 1]
+            }),
+            (Self::FloatSum(_), _) => each((states, rows), pairs, |[count, sum], [more, other]| {
+                [count + more, (f64::from_bits(sum) + f64::from_bits(other)).to_bits()]
+            }),
+            (Self::Count(_), _) => each((states, rows), pairs, |[count], [more]| [count + more]),
         }
     }
 

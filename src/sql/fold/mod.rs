@@ -1,13 +1,14 @@
 //! A hash aggregate for very many groups, which is what compaction has.
 //!
 //! It takes over any `GROUP BY` whose aggregates fit in a few machine words ([`lanes`]). A row is
-//! then the same thing as the state of a group of one: some words, followed by its whole key. Rows
-//! are buffered by shard and folded into the shard's [`table`] many at a time, while that is
-//! in the cache. Where memory runs out, a shard's rows go to disk instead, to be folded last.
+//! then the same thing as the state of a group of one: some words, and its whole key. Rows
+//! are dealt to [`shards`], and folded into each one's [`table`] many at a time.
 
 mod exec;
 mod keys;
 mod lanes;
+mod packed;
+mod shards;
 mod table;
 
 use std::cmp::Ordering;
