@@ -26,16 +26,31 @@ pub(super) fn object(text: &[u8]) -> Option<Vec<Member<'_>>> {
 }
 
 /// As [`object`], and quicker where one object after another has the same shape.
-#[derive(Default)]
-pub(super) struct Objects {
+pub(super) struct Objects<'t> {
+    /// The texts that are yet to be parsed.
+    texts: &'t [json::Padded<'t>],
     shape: json::Shape,
     members: usize,
+    /// The places that the first of them had when the shape was tried, and which matched.
+    tried: Range<usize>,
+    matched: [bool; json::AT_ONCE],
 }
 
-impl Objects {
+impl<'t> Objects<'t> {
+    pub fn new(texts: &'t [json::Padded<'t>]) -> Self {
+        let matched = [false; json::AT_ONCE];
+        Self { texts, shape: json::Shape::default(), members: 0, tried: 0..0, matched }
+    }
+
+    /// Parses the next of the texts, which the caller has as `text`.
     pub fn parse<'a>(&mut self, text: &'a [u8]) -> Option<Vec<Member<'a>>> {
-        if self.shape.matches(text) {
-            let part = |index| self.shape.member(text, index).unwrap_or_default().0;
+        if self.tried.is_empty() {
+            self.tried = 0..self.texts.len().min(json::AT_ONCE);
+            self.matched = self.shape.matches(&self.texts[self.tried.clone()]);
+        }
+        self.texts.split_off_first();
+        if let Some(row) = self.tried.next().filter(|&row| self.matched[row]) {
+            let part = |index| self.shape.member(index)(text, row).unwrap_or_default().0;
             return Some(
                 (0..self.members)
                     .map(|at| Member { name: part(2 * at).into(), value: part(2 * at + 1) })
@@ -53,7 +68,7 @@ impl Objects {
                     .flat_map(|member| [Some(&*member.name), Some(member.value)])
                     .collect::<Vec<_>>(),
             );
-            self.members = members.len();
+            (self.members, self.tried) = (members.len(), 0..0);
         }
         Some(members)
     }

@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, BinaryViewArray, BinaryViewBuilder, BooleanBufferBuilder, StructArray,
+    Array, ArrayRef, AsArray, BinaryViewArray, BinaryViewBuilder, BooleanBufferBuilder, ByteView,
+    MAX_INLINE_VIEW_LEN, StructArray,
 };
 use datafusion::arrow::buffer::{BooleanBuffer, NullBuffer};
 use datafusion::arrow::compute::{is_not_null, is_null};
@@ -15,7 +16,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Fields};
 
 use super::avro::{Codec, SCHEMA_ID_HEADER};
 use super::functions::last_header;
-use super::json::{self, Fit, Shape, Sink};
+use super::json::{self, AT_ONCE, Fit, Padded, Shape, Sink};
 use super::schema::type_name;
 use super::{JSON, Schema};
 use crate::Result;
@@ -127,32 +128,44 @@ impl Body {
         let mut misfits = BooleanBufferBuilder::new(rows);
         misfits.append_n(rows, false);
         let mut unknown = BTreeSet::new();
-        let mut found = vec![None; reads.len()];
-        let mut shape = Shape::default();
-        for (row, value) in values.iter().enumerate().take_while(|_| self.parses) {
-            let shaped = value.filter(|value| shape.matches(value));
-            let mut fits = true;
-            if shaped.is_none() {
-                found.fill(None);
-                fits = value.is_none_or(|value| self.find(value, &names, &mut found, &mut unknown));
-
-                if let Some(object) = value.filter(|_| fits && !self.survey && shape.is_due()) {
-                    shape.learn(object, &found);
+        let (mut shape, mut spare) = (Shape::default(), Vec::new());
+        // The first value goes alone, to give a shape.
+        let ends = (1..rows).step_by(AT_ONCE).chain([rows]).take_while(|_| self.parses);
+        for (start, end) in [0].into_iter().chain(ends.clone()).zip(ends) {
+            let texts = Padded::all((start..end).map(|row| with_rest(&values, row)), &mut spare);
+            let matched = shape.matches(&texts);
+            let mut fits = [true; AT_ONCE];
+            let (mut found, mut objects) = (Vec::new(), Vec::new());
+            for (row, text) in texts.iter().enumerate().filter(|(row, _)| !matched[*row]) {
+                found.resize(texts.len() * names.len(), None);
+                let found = &mut found[row * names.len()..][..names.len()];
+                if values.is_valid(start + row) {
+                    fits[row] = self.find(text.text(), &names, found, &mut unknown);
+                    if fits[row] { objects.push(row) } else { found.fill(None) }
                 }
             }
-            let object = value.filter(|_| fits);
             for (index, (read, sink)) in reads.iter().zip(&mut sinks).enumerate() {
-                let member = match shaped {
-                    Some(text) => shape.member(text, index),
-                    None => object.and(found[index]).map(|member| (member, false)),
-                };
-                fits &= match read.path.len() {
-                    1 => sink.push_member(member),
-                    _ => push_nested(sink, read, member.map(|(member, _)| member)),
-                };
+                let shaped = shape.member(index);
+                let members = texts.iter().enumerate().map(|(row, &text)| match matched[row] {
+                    true => shaped(text.text(), row),
+                    false => found[row * names.len() + index].map(|member| (member, false)),
+                });
+                match read.path.len() {
+                    1 => sink.extend(members, &mut fits),
+                    _ => members.zip(&mut fits).for_each(|(member, fits)| {
+                        *fits &= push_nested(sink, read, member.map(|(member, _)| member));
+                    }),
+                }
             }
-            if !fits {
-                misfits.set_bit(row, true);
+            if fits.contains(&false) {
+                (start..end).zip(fits).for_each(|(row, fits)| misfits.set_bit(row, !fits));
+            }
+            let valid = || objects.len() + matched.iter().filter(|&&matched| matched).count();
+            if let Some(&row) =
+                objects.last().filter(|_| !self.survey && 2 * objects.len() > valid())
+                && shape.is_due()
+            {
+                shape.learn(texts[row].text(), &found[row * names.len()..][..names.len()]);
             }
         }
         let prefix =
@@ -212,6 +225,20 @@ impl Body {
     }
 }
 
+/// The length of a value, and its buffer from there on. A NULL counts as empty.
+#[inline(always)]
+fn with_rest(values: &BinaryViewArray, row: usize) -> (usize, &[u8]) {
+    let view = ByteView::from(values.views()[row]);
+    match view.length {
+        _ if values.is_null(row) => (0, &[]),
+        ..=MAX_INLINE_VIEW_LEN => (view.length as usize, values.value(row)),
+        length => {
+            let buffer = &values.data_buffers()[view.buffer_index as usize];
+            (length as usize, &buffer[view.offset as usize..])
+        }
+    }
+}
+
 /// Adds what lies below `value`, the member that the read's path starts with.
 fn push_nested(sink: &mut Sink, read: &Read, mut value: Option<&[u8]>) -> bool {
     let typed = read.fit == Fit::Exact && read.data_type != JSON;
@@ -225,4 +252,49 @@ fn push_nested(sink: &mut Sink, read: &Read, mut value: Option<&[u8]>) -> bool {
         value = value.and_then(|value| json::get(value, name));
     }
     sink.push(value) && fits
+}
+
+#[cfg(test)]
+mod tests {
+    use datafusion::arrow::datatypes::Int64Type;
+    use serde_json::Value;
+
+    use super::*;
+
+    /// Stretches of one shape, among other shapes, short values, damage and tombstones.
+    #[test]
+    fn fields_are_what_serde_finds_however_shapes_change() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut value = |row: usize| {
+            let n = random.i64(..) >> random.u32(..64);
+            let text = match if random.u8(..10) > 0 { row / 300 % 4 } else { random.usize(..9) } {
+                0 => format!(r#"{{"n":{n},"j":{{"a":"x{row}","b":1}}}}"#),
+                1 => format!(r#"{{ "j": {{"b":{n},"a":"é\n"}}, "n": {row} }}"#),
+                2 => format!(r#"{{"n":{}}}"#, n % 100),
+                3 => format!(r#"{{"n":1,"j":[{n}],"n":2}}"#),
+                4 => format!(r#"{{"n":"{n}","j":{{"a":"x","b":1}}}}"#),
+                5 => format!(r#"{{"n":null,"j":{{"a":{{"z":{n},"y":0}},"b":1}}}}"#),
+                6 => format!(r#"{{"n":{n},"j":{{"a":"x","b":01}}}}"#),
+                7 => String::new(),
+                _ => return None,
+            };
+            Some(text.into_bytes())
+        };
+        let values: BinaryViewArray = (0..3000).map(&mut value).collect();
+        let read =
+            |name: &str, data_type| Read { path: vec![name.into()], data_type, fit: Fit::Exact };
+        let reads = vec![read("n", DataType::Int64), read("j", JSON)];
+        let body = Body { reads, parses: true, ..Body::default() };
+        let Decoded { body, misfits, .. } = body.decode(values.clone()).unwrap();
+        let mut numbers = body.column(1).as_primitive::<Int64Type>().iter();
+        let mut documents = body.column(2).as_string::<i64>().iter();
+        for (value, misfit) in values.iter().zip(&misfits) {
+            let parsed = value.map_or(Ok(Value::Null), serde_json::from_slice::<Value>);
+            assert_eq!(misfit, !parsed.as_ref().is_ok_and(|parsed| !parsed["n"].is_string()));
+            let mut parsed = parsed.unwrap_or_default();
+            parsed.sort_all_objects();
+            assert_eq!(numbers.next().unwrap(), parsed["n"].as_i64());
+            assert_eq!(documents.next().unwrap(), parsed.get("j").map(Value::to_string).as_deref());
+        }
+    }
 }

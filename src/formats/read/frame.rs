@@ -94,6 +94,14 @@ impl Chunk {
         self.items.iter().map(|item| &self.bytes[item.clone()])
     }
 
+    /// The length of each item without the white space around it, and the bytes from there on.
+    pub fn trimmed_with_rest(&self) -> impl Iterator<Item = (usize, &[u8])> {
+        self.items.iter().map(|item| {
+            let rest = self.bytes[item.clone()].trim_ascii_start();
+            (rest.trim_ascii_end().len(), &self.bytes[item.end - rest.len()..])
+        })
+    }
+
     /// The line on which an item starts. This counts, so it is for messages and headers only.
     pub fn line(&self, item: usize) -> u64 {
         self.line_at(self.items[item].start)

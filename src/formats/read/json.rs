@@ -128,7 +128,9 @@ fn array_of_bytes(text: &[u8]) -> Option<Vec<&[u8]>> {
 
 pub(super) fn parse(chunk: &Chunk, dump: Option<Dump>, rules: &Rules) -> Result<Parsed> {
     let mut batch = Batch::new(rules, chunk.items().len());
-    let (mut objects, mut scratch) = (token::Objects::default(), [Vec::new(), Vec::new()]);
+    let mut spare = Vec::new();
+    let texts = crate::sql::json::Padded::all(chunk.trimmed_with_rest(), &mut spare);
+    let (mut objects, mut scratch) = (token::Objects::new(&texts), [Vec::new(), Vec::new()]);
     chunk.each(|item| {
         let item = item.trim_ascii();
         let members =

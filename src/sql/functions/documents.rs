@@ -37,7 +37,7 @@ static HASH: Function =
             json::canonical(at(&values, row).unwrap_or(b"null"), &mut canonical);
             let digits =
                 |byte: u8| [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[digit as usize]);
-            out.extend(xxh3_128(&canonical).to_be_bytes().into_iter().flat_map(digits));
+            out.extend_from_slice(xxh3_128(&canonical).to_be_bytes().map(digits).as_flattened());
             Ok(true)
         })?;
         Ok(cast(&hashes, text)?)

@@ -103,24 +103,42 @@ impl Sink {
         Ok(Self { data_type: data_type.clone(), fit, nulls: NullBufferBuilder::new(rows), values })
     }
 
-    /// As [`Self::push`], with the commonest cases first. The flag says that the value is canonical.
-    #[inline(always)]
-    pub fn push_member(&mut self, member: Option<(&[u8], bool)>) -> bool {
-        match (&mut self.values, member) {
-            (Values::Json { ends, text }, Some((value, true))) if value != b"null" => {
-                text.extend_from_slice(value);
-                ends.push(text.len() as i64);
-            }
-            (Values::Longs(values), Some((value, _)))
-                if matches!(self.data_type, DataType::Int64)
-                    && let Some(value) = long(value) =>
-            {
-                values.push(value);
-            }
-            _ => return self.push(member.map(|(value, _)| value)),
+    /// Pushes each value, and clears its flag in `fits` where that gives false. A value comes with
+    /// whether it is known to be canonical.
+    #[inline(never)]
+    pub fn extend<'a>(
+        &mut self,
+        members: impl Iterator<Item = Option<(&'a [u8], bool)>>,
+        fits: &mut [bool],
+    ) {
+        let mut members = members.zip(fits);
+        loop {
+            // The commonest cases are taken in a loop of their own, up to the first value that is none.
+            let mut added = 0;
+            let other = match (&mut self.values, &self.data_type) {
+                (Values::Json { ends, text }, _) => members.find(|(member, _)| match member {
+                    Some((value, true)) if *value != b"null" => {
+                        text.extend_from_slice(value);
+                        ends.push(text.len() as i64);
+                        added += 1;
+                        false
+                    }
+                    _ => true,
+                }),
+                (Values::Longs(values), DataType::Int64) => members.find(|(member, _)| {
+                    let Some(value) = member.and_then(|(value, _)| long(value)) else {
+                        return true;
+                    };
+                    values.push(value);
+                    added += 1;
+                    false
+                }),
+                _ => members.next(),
+            };
+            self.nulls.append_n_non_nulls(added);
+            let Some((member, fits)) = other else { return };
+            *fits &= self.push(member.map(|(value, _)| value));
         }
-        self.nulls.append_non_null();
-        true
     }
 
     /// Adds a valid JSON value. What does not fit the type is added as NULL, and gives false.

@@ -14,6 +14,11 @@ use crate::{Error, Result};
 
 /// Appends `text` as a JSON string.
 pub(crate) fn write_string(text: &str, out: &mut Vec<u8>) {
+    if text.bytes().fold(true, |plain, byte| plain & !matches!(byte, ..0x20 | b'"' | b'\\')) {
+        out.push(b'"');
+        out.extend_from_slice(text.as_bytes());
+        return out.push(b'"');
+    }
     // Writing to a `Vec` cannot fail.
     let _ = serde_json::to_writer(out, text);
 }

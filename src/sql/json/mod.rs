@@ -5,6 +5,7 @@ mod decode;
 mod edit;
 mod encode;
 mod number;
+mod piece;
 mod scan;
 mod shape;
 
@@ -12,4 +13,4 @@ pub(crate) use decode::{Fit, Sink, nanoseconds_in, note_unknown};
 pub(crate) use edit::{canonical, fill, get, merge, order_key, set};
 pub(crate) use encode::{write_string, write_value};
 pub(crate) use scan::{elements, members, trim, unquote, validate};
-pub(crate) use shape::Shape;
+pub(crate) use shape::{AT_ONCE, Padded, Shape};

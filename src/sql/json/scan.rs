@@ -65,7 +65,6 @@ fn value(text: &[u8], at: usize, depth: usize) -> Option<usize> {
 
 /// A value, and whether it is a scalar without an escape. Its own depth is not known, so it may
 /// use only half of the limit.
-#[inline(always)]
 pub(super) fn plain_value(text: &[u8], at: usize) -> Option<(usize, bool)> {
     match *text.get(at)? {
         b'"' => string(text, at).map(|(end, escaped)| (end, !escaped)),

@@ -4,8 +4,12 @@
 
 use std::ops::Range;
 
-use super::scan::{members, plain_value};
+use super::piece::{Piece, SLACK};
+use super::scan::members;
 use super::{canonical, trim};
+
+/// How many texts are tried together.
+pub(crate) const AT_ONCE: usize = 64;
 
 /// An object with more scalars than this is not worth learning.
 const MAX_PIECES: usize = 256;
@@ -17,52 +21,51 @@ const MAX_DEPTH: usize = 8;
 pub(crate) struct Shape {
     /// The last has no value after it.
     pieces: Vec<Piece>,
-    /// Where each piece starts in the text that matched last.
-    starts: Vec<usize>,
+    /// How many bytes were left at each piece, in each of the texts that were tried last.
+    lefts: Vec<[usize; AT_ONCE]>,
     /// For each wanted member, if the object has it: its two ends, and whether it is canonical.
     wanted: Vec<Option<(Place, Place, bool)>>,
-    /// Whether the text that matched last has only scalars without escapes between its pieces.
-    plain: bool,
+    /// Whether each of those texts has only scalars without escapes between its pieces.
+    plain: Vec<bool>,
     misses: usize,
+}
+
+/// A text and [`SLACK`] bytes of anything, which are loaded along with its last but decide nothing.
+#[derive(Clone, Copy)]
+pub(crate) struct Padded<'a>(&'a [u8]);
+
+impl<'a> Padded<'a> {
+    /// Texts from their lengths and the bytes that start with them. Where those end too soon, a
+    /// text is copied to `spare`.
+    #[inline(always)]
+    pub fn all(
+        texts: impl Iterator<Item = (usize, &'a [u8])>,
+        spare: &'a mut Vec<u8>,
+    ) -> Vec<Self> {
+        spare.clear();
+        let mut copies = Vec::new();
+        let pad = |(index, (length, bytes)): (usize, (usize, &'a [u8]))| {
+            Self(bytes.get(..length + SLACK).unwrap_or_else(|| {
+                copies.push((index, spare.len()..spare.len() + length + SLACK));
+                spare.extend_from_slice(&bytes[..length]);
+                &[]
+            }))
+        };
+        let mut padded: Vec<_> = texts.enumerate().map(pad).collect();
+        spare.extend([0; SLACK]);
+        let spare = &spare[..];
+        copies.into_iter().for_each(|(index, place)| padded[index] = Self(&spare[place]));
+        padded
+    }
+
+    #[inline(always)]
+    pub fn text(self) -> &'a [u8] {
+        &self.0[..self.0.len() - SLACK]
+    }
 }
 
 /// A piece, and a distance from its start.
 type Place = (usize, usize);
-
-struct Piece {
-    text: Box<[u8]>,
-    /// Its first eight bytes and which of them count, to compare in one step.
-    head: u64,
-    mask: u64,
-}
-
-impl Piece {
-    fn new(text: &[u8]) -> Self {
-        let (mut head, mut mask) = ([0; 8], [0; 8]);
-        for (at, &byte) in text.iter().take(8).enumerate() {
-            (head[at], mask[at]) = (byte, 0xff);
-        }
-        Self { text: text.into(), head: u64::from_le_bytes(head), mask: u64::from_le_bytes(mask) }
-    }
-
-    /// Compares whole words, of which the last may overlap the one before.
-    #[inline(always)]
-    fn starts(&self, text: &[u8]) -> bool {
-        let (Some(head), Some(found)) = (text.first_chunk(), text.get(..self.text.len())) else {
-            return text.starts_with(&self.text);
-        };
-        let same_end = || found.last_chunk::<8>() == self.text.last_chunk();
-        u64::from_le_bytes(*head) & self.mask == self.head
-            && match found.len() {
-                ..=8 => true,
-                9..=16 => same_end(),
-                17..=24 => {
-                    same_end() && found[8..].first_chunk::<8>() == self.text[8..].first_chunk()
-                }
-                _ => *found == *self.text,
-            }
-    }
-}
 
 pub(super) fn place_in(text: &[u8], part: &[u8]) -> Range<usize> {
     let start = part.as_ptr().addr() - text.as_ptr().addr();
@@ -78,8 +81,8 @@ fn leaves<'a>(object: &'a [u8], depth: usize, found: &mut Vec<&'a [u8]>) {
 }
 
 impl Shape {
-    /// Counts an object that did not match, and says whether to learn its shape. Where objects keep
-    /// changing theirs, that soon all but stops.
+    /// Counts a miss, and says whether to learn another shape. Where
+    /// objects keep changing theirs, that soon all but stops.
     pub fn is_due(&mut self) -> bool {
         self.misses += 1;
         self.misses.is_power_of_two()
@@ -96,7 +99,7 @@ impl Shape {
         let starts: Vec<_> = [0].into_iter().chain(values.iter().map(|value| value.end)).collect();
         let ends = values.iter().map(|value| value.start).chain([object.len()]);
         let pieces =
-            starts.iter().zip(ends).map(|(&start, end)| Piece::new(&object[start..end])).collect();
+            starts.iter().zip(ends).map(|(&start, end)| Piece::new(object, start..end)).collect();
         let place = |at: usize| {
             let piece = starts.partition_point(|&start| start <= at) - 1;
             (piece, at - starts[piece])
@@ -107,35 +110,48 @@ impl Shape {
             (place(start), place(end), form == value)
         };
         let wanted = wanted.iter().map(|value| value.map(member)).collect();
-        (self.pieces, self.starts, self.wanted) = (pieces, starts, wanted);
+        (self.pieces, self.lefts, self.wanted) = (pieces, vec![[0; AT_ONCE]; starts.len()], wanted);
     }
 
-    #[inline(always)]
-    pub fn matches(&mut self, text: &[u8]) -> bool {
-        let Some((last, pieces)) = self.pieces.split_last() else { return false };
-        let (mut at, mut plain) = (0, true);
-        for (piece, start) in pieces.iter().zip(&mut self.starts) {
-            *start = at;
-            if !piece.starts(&text[at..]) {
-                return false;
+    /// Tries the shape on up to [`AT_ONCE`] texts, and says which have it.
+    ///
+    /// One step is taken in all of them before the next, so that its loop is short and predictable.
+    pub fn matches(&mut self, texts: &[Padded<'_>]) -> [bool; AT_ONCE] {
+        let (mut matched, mut plain) = ([false; AT_ONCE], [true; AT_ONCE]);
+        let Some((last, pieces)) = self.pieces.split_last() else { return matched };
+        let mut rests = [&[][..]; AT_ONCE];
+        rests.iter_mut().zip(texts).for_each(|(rest, text)| *rest = text.0);
+        let rests = &mut rests[..texts.len()];
+        for (piece, lefts) in pieces.iter().zip(&mut self.lefts) {
+            piece.step(rests, lefts, &mut plain);
+            if rests.iter().all(|rest| rest.is_empty()) {
+                return matched;
             }
-            let Some((end, is_plain)) = plain_value(text, at + piece.text.len()) else {
-                return false;
-            };
-            (at, plain) = (end, plain & is_plain);
         }
-        (self.starts[pieces.len()], self.plain) = (at, plain);
-        text.len() - at == last.text.len() && text[at..].iter().zip(&last.text).all(|(a, b)| a == b)
+        for ((rest, left), matched) in
+            rests.iter().zip(&mut self.lefts[pieces.len()]).zip(&mut matched)
+        {
+            (*left, *matched) = (rest.len(), last.ends(rest));
+        }
+        self.plain = plain.into();
+        matched
     }
 
-    /// The `index`th wanted member of the text that matched last, and whether it is canonical.
+    /// Finds the `index`th wanted member, and whether it is canonical, in a text that has just
+    /// matched and was in the given place.
     #[inline(always)]
-    pub fn member<'a>(&self, text: &'a [u8], index: usize) -> Option<(&'a [u8], bool)> {
-        let (start, end, is_canonical) = self.wanted[index]?;
-        Some((
-            &text[self.starts[start.0] + start.1..self.starts[end.0] + end.1],
-            is_canonical && self.plain,
-        ))
+    pub fn member<'a>(&self, index: usize) -> impl Fn(&'a [u8], usize) -> Option<(&'a [u8], bool)> {
+        let place = |(piece, distance): Place| (&self.lefts[piece], distance);
+        let wanted = self.wanted.get(index).copied().flatten();
+        let wanted =
+            wanted.map(|(start, end, is_canonical)| (place(start), place(end), is_canonical));
+        move |text, row| {
+            let (start, end, is_canonical) = wanted?;
+            let at = |(lefts, distance): (&[usize; AT_ONCE], usize)| {
+                text.len() + SLACK - lefts[row] + distance
+            };
+            Some((&text[at(start)..at(end)], is_canonical && self.plain[row]))
+        }
     }
 }
 
@@ -152,28 +168,57 @@ mod tests {
 
     #[test]
     fn a_match_reads_as_the_scanner_does() {
-        let sample = br#"{"a name that is long": 1, "a":{"x":"text","y":{},"z":-1.5},"middling":0,"a name that is longer still":0,"b":[2]} "#;
+        let sample = br#"{"a name that is long": 1, "a":{"x":"text","y":{},"z":-1.5},"middling":0,"a name that is so long that one step cannot compare it":0,"b":[2]} "#;
         let mut shape = Shape::default();
         shape.learn(sample, &[member_a(sample)]);
-        let (mut random, mut matched) = (fastrand::Rng::with_seed(1), 0);
-        let scraps = ["1", "\"", "\\u0041", " ", "}", ",", "{\"z\":1,\"x\":2}", "null", "a", ""];
-        for _ in 0..20_000 {
-            let mut text = sample.to_vec();
-            let at = random.usize(..text.len());
-            text.splice(
-                at..text.len().min(at + random.usize(..7)),
-                scraps[random.usize(..scraps.len())].bytes(),
-            );
-            if shape.matches(&text) {
-                matched += 1;
-                assert!(validate(&text), "{}", text.escape_ascii());
-                let ((value, is_canonical), mut form) =
-                    (shape.member(&text, 0).unwrap(), Vec::new());
-                assert_eq!(Some(value), member_a(&text));
+        let (mut random, mut matches) = (fastrand::Rng::with_seed(1), 0);
+        let scraps = r#"1|"|\u0041| |}|,|{"z":1,"x":2}|null|a||0|-|.|e|E5|\|é|123456789012345"#;
+        let scraps: Vec<_> = scraps.split('|').chain(["\n", "\x7f"]).collect();
+        for _ in 0..400 {
+            let mut mutated = || {
+                let mut text = sample.to_vec();
+                let at = random.usize(..text.len());
+                let scrap = scraps[random.usize(..scraps.len())].bytes();
+                text.splice(at..text.len().min(at + random.usize(..7)), scrap);
+                // What follows a text must not complete it.
+                text.resize(text.len() + SLACK - random.usize(..8) / 7 * random.usize(..40), b' ');
+                text
+            };
+            let texts: Vec<_> = (0..AT_ONCE).map(|_| mutated()).collect();
+            let texts: Vec<_> = texts.iter().map(|text| Padded(text)).collect();
+            let matched = shape.matches(&texts);
+            for (row, &padded) in texts.iter().enumerate().filter(|(row, _)| matched[*row]) {
+                matches += 1;
+                let (text, mut form) = (padded.text(), Vec::new());
+                assert!(validate(text), "{}", text.escape_ascii());
+                let (value, is_canonical) = shape.member(0)(text, row).unwrap();
+                assert_eq!(Some(value), member_a(text));
                 canonical(value, &mut form);
                 assert!(!is_canonical || form == value, "{}", text.escape_ascii());
             }
         }
-        assert!(matched > 500);
+        assert!(matches > 500, "{matches}");
+    }
+
+    #[test]
+    fn scalars_match_exactly_where_they_are_valid() {
+        let mut shape = Shape::default();
+        shape.learn(br#"{"a":1}"#, &[]);
+        let (mut random, mut valid) = (fastrand::Rng::with_seed(2), 0);
+        for round in 0..50_000 {
+            let quote = if random.bool() { &b"\""[..] } else { b"" };
+            let rare = b"-.eE+0\"\\ \x1f\x7f\x80/:";
+            let byte = |_| match random.u8(..8) {
+                0 => rare[random.usize(..rare.len())],
+                _ => random.u8(b'0'..=b'9'),
+            };
+            let inner: Vec<_> = (0..round % 37).map(byte).collect();
+            let padded = [br#"{"a":"#, quote, &inner, quote, b"}", &[b'1'; SLACK]].concat();
+            let text = Padded(&padded).text();
+            let expected = validate(text) && member_a(text).unwrap().len() == text.len() - 6;
+            assert_eq!(shape.matches(&[Padded(&padded)])[0], expected, "{}", text.escape_ascii());
+            valid += usize::from(expected);
+        }
+        assert!(valid > 10_000);
     }
 }
