@@ -1,5 +1,6 @@
 //! Decodes the bytes that a reader has fetched and checked.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
@@ -10,18 +11,19 @@ use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::datatypes::SchemaRef;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
-    ParquetRecordBatchReaderBuilder, RowSelection, RowSelectionPolicy,
+    ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder, RowSelection, RowSelectionPolicy,
 };
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::writer::SerializedRowGroupWriter;
 
+use super::pages::ByteColumn;
 use super::{Column, SegmentReader, Stats, no_headers, record_schema, timestamps};
 use crate::Result;
 
 /// The mean length of a stretch of selected or skipped rows, below which a mask is cheaper.
-const MASK_BELOW_ROWS: usize = 32;
+const MASK_BELOW_ROWS: usize = 128;
 
 /// The checked bytes of some columns and rows of a row group, not yet decoded.
 pub(crate) struct Chunk {
@@ -31,7 +33,6 @@ pub(crate) struct Chunk {
     /// The columns that have to be decoded, in the file's order.
     pub(super) stored: Vec<Column>,
     pub(super) rows: Option<BooleanBuffer>,
-    pub(super) selection: Option<RowSelection>,
     pub(super) bytes: Sparse,
 }
 
@@ -46,51 +47,35 @@ impl Chunk {
         self,
         batch_rows: usize,
     ) -> Result<impl Iterator<Item = Result<RecordBatch>> + Send + use<>> {
-        let schema = self.schema()?;
-        let Self { reader, group, columns, stored, rows, selection, bytes } = self;
-        let stats = reader.groups()[group];
-        let metadata = reader.metadata().clone();
-        let roots = stored.iter().map(|&column| column as usize);
-        let projection = ProjectionMask::roots(metadata.parquet_schema(), roots);
-        // Decoding all and masking beats skipping a few rows at a time, but needs every page.
-        let has_every_page = |selection: &RowSelection| {
-            let mut pages = stored
-                .iter()
-                .flat_map(|column| column.leaves())
-                .map(|leaf| reader.pages(group, leaf));
-            pages.all(|pages| {
-                pages.is_some_and(|pages| {
-                    selection.scan_ranges(pages.page_locations()).len()
-                        == pages.page_locations().len()
-                })
-            })
-        };
-        let policy = match selection.as_ref().is_some_and(has_every_page) {
-            true => RowSelectionPolicy::Auto { threshold: MASK_BELOW_ROWS },
-            false => RowSelectionPolicy::Selectors,
-        };
-        let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, metadata)
-            .with_row_groups(vec![group])
-            .with_projection(projection)
-            .with_batch_size(batch_rows)
-            .with_row_selection_policy(policy);
-        if let Some(selection) = selection {
-            builder = builder.with_row_selection(selection);
-        }
-        let batches = builder.build().map_err(|error| reader.damaged(error))?;
+        let (schema, stats) = (self.schema()?, self.reader.groups()[self.group]);
+        let (bytes, others): (Vec<_>, Vec<_>) =
+            self.stored.iter().partition(|column| matches!(column, Column::Key | Column::Value));
+        let damaged = |error| self.reader.damaged(error);
+        let byte_columns = bytes.iter().map(|&column| self.byte_column(column).map_err(damaged));
+        let mut byte_columns = byte_columns.collect::<Result<Vec<_>>>()?;
+        let general = (!others.is_empty()).then(|| self.general(&others, batch_rows));
+        let mut general = general.transpose().map_err(damaged)?;
+        let Self { reader, columns, rows, .. } = self;
+
+        let total = rows.as_ref().map_or(stats.rows(), BooleanBuffer::count_set_bits);
         let selected: Option<Vec<u32>> = rows.map(|rows| rows.set_indices_u32().collect());
-        let mut done = 0;
-        Ok(batches.map(move |batch| {
-            let batch = batch.map_err(|error| reader.damaged(error))?;
-            let range = done..done + batch.num_rows();
-            done = range.end;
-            let offset = |row: usize| stats.first_offset + row as i64;
+        let offset = move |row: usize| stats.first_offset + row as i64;
+        let mut batch = move |range: Range<usize>| {
+            let mut decoded = Vec::new();
+            for (column, pages) in bytes.iter().zip(&mut byte_columns) {
+                decoded.push((*column, pages.take(range.len())?));
+            }
+            if let Some(general) = &mut general {
+                let short = || ParquetError::General("a column has too few rows".into());
+                let batch = general.next().ok_or_else(short)??;
+                decoded.extend(others.iter().copied().zip(batch.columns().iter().cloned()));
+            }
             let arrays = columns.iter().map(|column| -> ArrayRef {
-                match (stored.binary_search(column), column, &selected) {
-                    (Ok(index), ..) => batch.column(index).clone(),
-                    (_, Column::Offset, None) => {
-                        Arc::new(Int64Array::from_iter_values(range.clone().map(offset)))
-                    }
+                match (decoded.iter().find(|(stored, _)| stored == column), column, &selected) {
+                    (Some((_, array)), ..) => array.clone(),
+                    (_, Column::Offset, None) => Arc::new(Int64Array::from(Vec::from_iter(
+                        offset(range.start)..offset(range.end),
+                    ))),
                     (_, Column::Offset, Some(rows)) => Arc::new(Int64Array::from_iter_values(
                         rows[range.clone()].iter().map(|&row| offset(row as usize)),
                     )),
@@ -101,9 +86,48 @@ impl Chunk {
                     _ => Arc::new(BinaryViewArray::new_null(range.len())),
                 }
             });
-            let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+            let options = RecordBatchOptions::new().with_row_count(Some(range.len()));
             Ok(RecordBatch::try_new_with_options(schema.clone(), arrays.collect(), &options)?)
+        };
+        Ok((0..total).step_by(batch_rows).map(move |start| {
+            batch(start..total.min(start + batch_rows))
+                .map_err(|error: ParquetError| reader.damaged(error))
         }))
+    }
+
+    fn byte_column(&self, column: Column) -> ParquetResult<ByteColumn> {
+        let (group, leaf) = (self.group, column.leaves().start);
+        let pages = self.reader.pages(group, leaf).map_or(&[][..], |pages| pages.page_locations());
+        let metadata = self.reader.metadata().metadata().row_group(group).column(leaf);
+        let rows = self.reader.groups()[group].rows();
+        ByteColumn::new(self.bytes.clone(), metadata, (pages, rows), self.rows.clone())
+    }
+
+    /// Parquet's own reader, for the other columns.
+    fn general(
+        &self,
+        columns: &[Column],
+        batch_rows: usize,
+    ) -> ParquetResult<ParquetRecordBatchReader> {
+        let metadata = self.reader.metadata().clone();
+        let roots = columns.iter().map(|&column| column as usize);
+        let projection = ProjectionMask::roots(metadata.parquet_schema(), roots);
+        let builder =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(self.bytes.clone(), metadata)
+                .with_row_groups(vec![self.group])
+                .with_projection(projection)
+                .with_batch_size(batch_rows);
+        let Some(rows) = &self.rows else { return builder.build() };
+        // Decoding all and masking beats skipping a few rows at a time, but needs every page.
+        let mut leaves = columns.iter().flat_map(|column| column.leaves());
+        let whole =
+            |leaf| self.reader.wanted_pages(self.group, leaf, rows).all(|(_, wanted)| wanted);
+        let policy = match leaves.all(whole) {
+            true => RowSelectionPolicy::Auto { threshold: MASK_BELOW_ROWS },
+            false => RowSelectionPolicy::Selectors,
+        };
+        let selection = RowSelection::from_boolean_buffer(rows.clone());
+        builder.with_row_selection_policy(policy).with_row_selection(selection).build()
     }
 
     /// Copies a whole row group into another file, still compressed.
@@ -129,7 +153,8 @@ impl Chunk {
 }
 
 /// Parts of a file, each at its position, in order.
-pub(super) struct Sparse(pub Vec<(u64, Bytes)>);
+#[derive(Clone)]
+pub(super) struct Sparse(pub Arc<[(u64, Bytes)]>);
 
 impl Sparse {
     fn rest(&self, start: u64, at_least: usize) -> ParquetResult<Bytes> {

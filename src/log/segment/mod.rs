@@ -5,6 +5,7 @@
 //! statistics of each row group.
 
 mod chunk;
+mod pages;
 mod reader;
 mod record;
 mod stats;
@@ -25,6 +26,9 @@ pub(crate) use writer::SegmentWriter;
 
 /// The unit of checksums, and so of ranged reads.
 const BLOCK_BYTES: usize = 64 * 1024;
+
+/// The first and the last bytes of a Parquet file.
+const MAGIC: &[u8] = b"PAR1";
 
 /// The key of the [`GroupIndex`] list in the Parquet footer.
 const INDEX_KEY: &str = "lithify.groups";

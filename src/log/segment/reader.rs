@@ -5,17 +5,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use datafusion::arrow::array::{BooleanArray, RecordBatch};
+use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::concat_batches;
 use object_store::path::Path;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, RowSelection};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaDataReader};
 use parquet::file::page_index::offset_index::OffsetIndexMetaData;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::chunk::{Chunk, Sparse};
+use super::pages::page_rows;
 use super::{
     BLOCK_BYTES, Column, GroupIndex, INDEX_KEY, Segment, Stats, block_checksums, record_schema,
 };
@@ -165,11 +166,9 @@ impl SegmentReader {
     ) -> Result<Chunk> {
         stored.sort();
         stored.dedup();
-        let selection =
-            rows.map(|rows| RowSelection::from_filters(&[BooleanArray::new(rows.clone(), None)]));
+
         let leaves = stored.iter().flat_map(|column| column.leaves());
-        let blocks: Vec<_> =
-            leaves.flat_map(|leaf| self.blocks(group, leaf, selection.as_ref())).collect();
+        let blocks: Vec<_> = leaves.flat_map(|leaf| self.blocks(group, leaf, rows)).collect();
         let ranges: Vec<_> = blocks.iter().map(|blocks| blocks.range.clone()).collect();
         let parts = match &self.0.whole {
             Some(whole) => {
@@ -190,7 +189,7 @@ impl SegmentReader {
         }
         let bytes = Sparse(ranges.iter().map(|range| range.start).zip(parts).collect());
         let (reader, columns, rows) = (self.clone(), stored.clone(), rows.cloned());
-        Ok(Chunk { reader, group, columns, stored, rows, selection, bytes })
+        Ok(Chunk { reader, group, columns, stored, rows, bytes })
     }
 
     pub(super) fn metadata(&self) -> &ArrowReaderMetadata {
@@ -201,18 +200,33 @@ impl SegmentReader {
         self.0.metadata.metadata().offset_index()?.get(group)?.get(leaf)
     }
 
+    /// The bytes of each page of a leaf column, and whether it has one of `rows`.
+    pub(super) fn wanted_pages(
+        &self,
+        group: usize,
+        leaf: usize,
+        rows: &BooleanBuffer,
+    ) -> impl Iterator<Item = (Range<u64>, bool)> {
+        let pages = self.pages(group, leaf).map_or(&[][..], |pages| pages.page_locations());
+        pages.iter().zip(page_rows(pages, rows.len())).map(|(page, of_page)| {
+            let (start, length) = (page.offset as u64, page.compressed_page_size as u64);
+            (start..start + length, rows.slice(of_page.start, of_page.len()).has_true())
+        })
+    }
+
     /// The runs of blocks that hold the selected rows of a leaf column.
-    fn blocks(&self, group: usize, leaf: usize, selection: Option<&RowSelection>) -> Vec<Blocks> {
+    fn blocks(&self, group: usize, leaf: usize, rows: Option<&BooleanBuffer>) -> Vec<Blocks> {
         let (start, length) = self.0.metadata.metadata().row_group(group).column(leaf).byte_range();
         let end = start + length;
-        let (Some(selection), Some(pages)) = (selection, self.pages(group, leaf)) else {
+        let (Some(rows), Some(pages)) = (rows, self.pages(group, leaf)) else {
             return vec![Blocks { leaf, first: 0, range: start..end }];
         };
-        let pages = pages.page_locations();
-        let dictionary = start..pages.first().map_or(end, |page| page.offset as u64);
+        let dictionary =
+            start..pages.page_locations().first().map_or(end, |page| page.offset as u64);
+        let wanted = self.wanted_pages(group, leaf, rows).filter(|(_, wanted)| *wanted);
         let block = BLOCK_BYTES as u64;
         let mut runs: Vec<Blocks> = Vec::new();
-        for range in [dictionary].into_iter().chain(selection.scan_ranges(pages)) {
+        for range in [dictionary].into_iter().chain(wanted.map(|(bytes, _)| bytes)) {
             let first = (range.start - start) / block;
             let from = start + first * block;
             let to = end.min(start + (range.end - start).next_multiple_of(block));

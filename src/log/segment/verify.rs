@@ -2,11 +2,9 @@
 
 use object_store::path::Path;
 
-use super::{Records, Segment, SegmentReader, Stats};
+use super::{MAGIC, Records, Segment, SegmentReader, Stats};
 use crate::store::Objects;
 use crate::{Error, Result};
-
-const MAGIC: &[u8] = b"PAR1";
 
 /// Reads every byte of a segment, and fails on the first thing that is not as recorded: its size,
 /// a checksum, a statistic or the order of its offsets.

@@ -17,8 +17,8 @@ use parquet::file::writer::SerializedFileWriter;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    Chunk, Column, GroupIndex, INDEX_KEY, Records, Segment, SegmentReader, Stats, block_checksums,
-    record_bytes, record_schema,
+    Chunk, Column, GroupIndex, INDEX_KEY, MAGIC, Records, Segment, SegmentReader, Stats,
+    block_checksums, record_bytes, record_schema,
 };
 use crate::store::{Objects, Upload};
 use crate::{Error, ErrorKind, Result};
@@ -42,6 +42,18 @@ type Next = Box<dyn FnMut(u64) -> (Path, u64) + Send>;
 enum Group {
     Encoded(Stats, Vec<ArrowColumnChunk>),
     Copied(Chunk),
+}
+
+impl Group {
+    /// About its size in the file.
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Encoded(_, columns) => {
+                columns.iter().map(|c| c.close().bytes_written as usize).sum()
+            }
+            Self::Copied(chunk) => chunk.bytes.0.iter().map(|(_, bytes)| bytes.len()).sum(),
+        }
+    }
 }
 
 /// The segment that is being uploaded.
@@ -143,7 +155,7 @@ impl SegmentWriter {
     /// Encodes what is buffered, and hands it to the upload.
     pub async fn flush(&mut self) -> Result<()> {
         // A last large group would be encoded with every other core idle.
-        if self.threads > 1 && self.encoding.is_empty() && self.buffered_bytes > GROUP_BYTES / 2 {
+        if self.threads > 1 && self.buffered_bytes > GROUP_BYTES / 2 {
             let rest = self.buffer.split_off(self.buffer.len() / 2);
             self.end_group().await?;
             self.buffer = rest;
@@ -251,6 +263,7 @@ impl SegmentWriter {
 impl Open {
     /// Adds a row group to the file, and returns the bytes that the file has gained.
     fn append(&mut self, group: Group) -> ParquetResult<Bytes> {
+        self.file.inner_mut().reserve(group.bytes() + MAGIC.len());
         let mut writer = self.file.next_row_group()?;
         let stats = match group {
             Group::Encoded(stats, columns) => {

@@ -4,6 +4,7 @@
 mod appends;
 mod collection;
 mod passes;
+mod segments;
 mod size;
 
 use std::sync::Arc;

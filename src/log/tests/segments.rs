@@ -1,0 +1,69 @@
+//! Segments give back the rows that they were given, whichever are asked for.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use object_store::memory::InMemory;
+
+use crate::arrow::array::{BinaryViewArray, BooleanArray, Int64Array, RecordBatch};
+use crate::arrow::buffer::BooleanBuffer;
+use crate::arrow::compute::{concat_batches, filter_record_batch};
+use crate::log::segment::{
+    Column, SegmentReader, SegmentWriter, no_headers, record_schema, timestamps,
+};
+use crate::store::Objects;
+
+/// More rows than a page holds. NULLs come alone and in stretches, and values of every length that
+/// is stored in its own way, up to one that is larger than a page.
+fn records(random: &mut Rng) -> RecordBatch {
+    const ROWS: usize = 45_000;
+    let mut bytes = |longest: usize| {
+        let value = |row: usize| {
+            let length = if row == 30_001 { 200_000 } else { random.usize(..longest) };
+            let null = match row / 1000 % 3 {
+                1 => random.bool(),
+                stretch => stretch == 2,
+            };
+            (!null).then(|| vec![random.u8(..); length])
+        };
+        Arc::new((0..ROWS).map(value).collect::<BinaryViewArray>())
+    };
+    let numbers = |step: i64| (0..ROWS as i64).map(|row| row * step).collect::<Vec<_>>();
+    let (offsets, instants) = (Arc::new(Int64Array::from(numbers(2))), timestamps(numbers(7)));
+    let columns = vec![
+        offsets as _,
+        instants.clone(),
+        bytes(16) as _,
+        bytes(90) as _,
+        no_headers(ROWS),
+        instants,
+    ];
+    RecordBatch::try_new(record_schema(), columns).unwrap()
+}
+
+#[tokio::test]
+async fn any_selection_of_rows_is_read_exactly() {
+    let (objects, mut random) = (Objects::new(Arc::new(InMemory::new())), Rng::with_seed(1));
+    let (all, next) = (records(&mut random), |_| ("segment".into(), u64::MAX));
+    let mut writer = SegmentWriter::new(objects.clone(), Box::new(next), u64::MAX, 1);
+    writer.write(all.clone()).await.unwrap();
+    let reader = SegmentReader::open(&objects, &writer.finish().await.unwrap()[0]).await.unwrap();
+    assert_eq!(reader.groups().len(), 1);
+
+    let everywhere = [0.0, 0.0002, 0.02, 0.5, 0.98, 1.0].map(|share| (0..usize::MAX, share));
+    for (within, share) in
+        everywhere.into_iter().chain([(19_990..20_010, 1.0), (30_001..44_000, 0.7)])
+    {
+        let wanted = |row| within.contains(&row) && random.f64() < share;
+        let rows = BooleanBuffer::collect_bool(all.num_rows(), wanted);
+        let expected = filter_record_batch(&all, &BooleanArray::new(rows.clone(), None)).unwrap();
+        for batch_rows in [333, 50_000] {
+            let chunk = reader.fetch(0, &Column::ALL, Some(&rows)).await.unwrap();
+            let batches: Vec<_> = chunk.decode(batch_rows).unwrap().map(Result::unwrap).collect();
+            let mut columns = batches.iter().flat_map(RecordBatch::columns);
+            columns.try_for_each(|column| column.to_data().validate_full()).unwrap();
+            let read = concat_batches(&record_schema(), &batches).unwrap();
+            assert!(read == expected, "{share} of {within:?}, in batches of {batch_rows}");
+        }
+    }
+}
