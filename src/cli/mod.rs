@@ -17,6 +17,7 @@ mod fetch;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod maintain;
+mod memory;
 mod output;
 mod partition;
 mod policy;
@@ -70,6 +71,7 @@ impl Context {
         if let Some(bytes) = global.memory {
             store = store.with_memory(bytes);
         }
+        memory::watch(store.clone());
         Ok(Self { store, json: global.json, stop, global })
     }
 
