@@ -35,6 +35,8 @@ def kill(pid: int) -> None:
 
 def measure(command: Sequence[object], env: Mapping[str, str], timeout: float) -> Run:
     argv = [str(argument) for argument in command]
+    # A process that syncs would otherwise wait for what those before it left unwritten.
+    os.sync()
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         start = time.perf_counter()
         child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=env)

@@ -4,6 +4,7 @@ Run as a script, `announce` tells where `.ci/servers` started MinIO, and `upload
 """
 
 import contextlib
+import fcntl
 import os
 import socket
 import socketserver
@@ -69,11 +70,26 @@ class Connection(socketserver.StreamRequestHandler):
         return True
 
     def answer(self, upstream: socket.socket) -> None:
-        buffer = memoryview(bytearray(CHUNK))
         with contextlib.suppress(OSError):
-            while count := upstream.recv_into(buffer):
-                self.connection.sendall(buffer[:count])
+            (splice if sys.platform == "linux" else copy)(upstream, self.connection)
             self.connection.shutdown(socket.SHUT_RDWR)
+
+
+def copy(source: socket.socket, target: socket.socket) -> None:
+    buffer = memoryview(bytearray(CHUNK))
+    while count := source.recv_into(buffer):
+        target.sendall(buffer[:count])
+
+
+def splice(source: socket.socket, target: socket.socket) -> None:
+    """As `copy`, within the kernel: the proxy's time comes out of the cores of the pass."""
+    out, into = os.pipe()
+    with open(out, "rb"), open(into, "wb"):
+        with contextlib.suppress(PermissionError):  # A user has only so much room in pipes.
+            fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, CHUNK)
+        while count := os.splice(source.fileno(), into, CHUNK):
+            while count:
+                count -= os.splice(out, target.fileno(), count)
 
 
 class Bucket:

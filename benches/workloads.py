@@ -1,7 +1,10 @@
 """The workloads. Each checks its results, and yields its rows of the table."""
 
 import json
+import os
+import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -228,9 +231,25 @@ def query(bench: Bench) -> Iterator[Row]:
 
 
 def over_s3(bench: Bench) -> Iterator[Row]:
+    yield remote_against_local(bench, "remote", lambda: None)
+    if sys.platform != "linux" or len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        return
+    # A real store takes none of the client's cores. Processes and threads inherit this thread's.
+    ours, theirs = cores[: len(cores) // 2], cores[len(cores) // 2 :]
+    apart = replace(bench, threads=min(bench.threads, len(ours)))
+    os.sched_setaffinity(0, theirs)
+    try:
+        move = partial(os.sched_setaffinity, 0, ours)
+        yield remote_against_local(apart, "remote, the server on its own cores", move)
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def remote_against_local(bench: Bench, name: str, once_started: Callable[[], None]) -> Row:
     local = Pass(bench, bench.with_policy(orders(bench), "compact"))
     gib = size(bench.segments(local.template)) / 2**30
     with remote.bucket(bench, local.template) as bucket:
+        once_started()
         sides = interleave({"lithify, local": local, "lithify, S3": bucket.compact}, bench.runs)
         requests = bucket.proxy.requests.copy()
         totals = ["query", "SELECT count(*), sum(offset), sum(body->updated % 9973) FROM t"]
@@ -241,7 +260,7 @@ def over_s3(bench: Bench) -> Iterator[Row]:
         f"{far.seconds / near.seconds:.2f}x the local time; {requests.total() / gib:,.0f} requests "
         f"per GiB ({', '.join(f'{count} {method}' for method, count in requests.most_common())})"
     )
-    yield Row("remote", far.cost, f"local: {near.cost}", result, "1.5x")
+    return Row(name, far.cost, f"local: {near.cost}", result, "1.5x")
 
 
 def many(bench: Bench) -> Iterator[Row]:
