@@ -163,10 +163,12 @@ impl Topic {
         let destination = Destination::replacing(snapshot, self.settings(), view.bytes());
         let stretches = rewrite::stretches(view).await?;
         #[cfg(feature = "cluster")]
-        if let Some(cluster) =
-            program.engine.cluster().filter(|_| crate::sql::view::Runs::can_travel(&[view]))
-        {
-            return remote::write_on(cluster, self.store(), &destination, view, stretches).await;
+        if let Some(cluster) = program.engine.cluster() {
+            let Some(what) = crate::sql::view::Runs::too_heavy(&[view]) else {
+                return remote::write_on(cluster, self.store(), &destination, view, stretches)
+                    .await;
+            };
+            tracing::warn!("the segments are written here, since a cluster cannot be sent {what}");
         }
         // The commit would otherwise wait for the probe's round trips.
         let objects = self.store().objects();

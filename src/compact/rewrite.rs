@@ -5,17 +5,14 @@
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
-use datafusion::common::runtime::SpawnedTask;
+
 use futures::{StreamExt, TryStreamExt};
 
 use crate::Result;
 use crate::log::segment::{Column, Segment, record_schema};
-use crate::log::{Destination, Pass, Store};
-use crate::sql::Source;
-use crate::sql::view::{Part, Run, View, unshared};
-
-/// Few enough that their pages are still in the processor's cache when they are copied out.
-const BATCH_ROWS: usize = 512;
+use crate::log::{Destination, Pass, Store, ahead};
+use crate::sql::view::{Batches, Part, Run, View};
+use crate::sql::{BATCH_ROWS, Source};
 
 /// The runs of neighbouring parts that are rewritten, each with the index of its part. They can
 /// share new segments, none of which may span a segment that stays.
@@ -27,9 +24,16 @@ pub(super) async fn stretches(view: &View) -> Result<Vec<Stretch>> {
     Ok(stretches.map(<[_]>::to_vec).collect())
 }
 
-/// The live records of a run, which hold on to no page that they came from.
-async fn survivors(run: Run) -> Result<Vec<RecordBatch>> {
-    run.fetch(&Column::ALL, &run.live, BATCH_ROWS).await?.map(|batch| unshared(&batch?)).collect()
+/// The live records of a run, fetched but not decoded. A run that can be copied gives none.
+async fn survivors(run: Run) -> Result<Batches> {
+    match run.intact() {
+        Some(_) => Ok(Box::new(std::iter::empty())),
+        None => run.fetch(&Column::ALL, &run.live, BATCH_ROWS).await,
+    }
+}
+
+async fn decoded(batches: Result<Batches>) -> Result<Vec<RecordBatch>> {
+    batches?.collect()
 }
 
 pub(super) async fn write(
@@ -37,19 +41,24 @@ pub(super) async fn write(
     destination: &Destination,
     stretches: Vec<Stretch>,
 ) -> Result<Vec<Segment>> {
-    let read = |(starts, run): (bool, Run)| async move {
-        let batches = match run.intact() {
-            Some(_) => Vec::new(),
-            None => SpawnedTask::spawn(survivors(run.clone())).await??,
-        };
-        Ok::<_, crate::Error>((starts, run, batches))
+    // A pass often changes a single row group, which the cores then share.
+    let edited = stretches.iter().flatten().filter(|(_, run)| run.intact().is_none()).count();
+    let pieces = |(_, run): &(usize, Run)| match store.threads() / edited.max(1) {
+        shares @ 2.. if run.intact().is_none() && run.records() > BATCH_ROWS as u64 => {
+            run.split(shares).collect()
+        }
+        _ => vec![run.clone()],
     };
-    let runs = stretches.into_iter().flat_map(|stretch| stretch.into_iter().enumerate());
-    let reads: Vec<_> = runs.map(|(index, (_, run))| read((index == 0, run))).collect();
-    let mut reads = futures::stream::iter(reads).buffered(Source::read_ahead(store) + 1);
+    let runs = stretches.iter().flat_map(|stretch| stretch.iter().flat_map(pieces).enumerate());
+    let runs: Vec<_> = runs.map(|(index, run)| (index == 0, run)).collect();
+    // Requests run far ahead. Decoding does not, since records take far more room than their pages.
+    let fetches: Vec<_> = runs.iter().map(|(_, run)| survivors(run.clone())).collect();
+    let fetched = ahead(Source::read_ahead(store), futures::stream::iter(fetches));
+    let mut reads = ahead(store.threads() + 1, fetched.map(decoded)).boxed();
     let mut writer = destination.writer(store);
-    while let Some((starts, run, batches)) = reads.try_next().await? {
-        if starts {
+    for (starts, run) in &runs {
+        let batches = reads.try_next().await?.unwrap_or_default();
+        if *starts {
             writer.cut().await?;
         }
         if let Some((reader, group)) = run.intact() {

@@ -4,11 +4,11 @@
 
 use datafusion::arrow::array::AsArray;
 use datafusion::arrow::datatypes::{DataType, Field, Fields, TimeUnit};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 
 use super::digits::Digits;
 use super::token::{self, Member};
-use crate::log::Topic;
+use crate::log::{Topic, ahead};
 use crate::sql::{JSON, Schema, json};
 use crate::{Error, Result};
 
@@ -242,7 +242,8 @@ impl Topic {
         if let Some(codec) = crate::sql::avro::Codec::new(&self.config().avro)? {
             return Schema::parse(&codec.columns()?);
         }
-        let observe = |batch: datafusion::arrow::array::RecordBatch| async move {
+        let observe = |batch: Result<datafusion::arrow::array::RecordBatch>| async move {
+            let batch = batch?;
             let task = tokio::task::spawn_blocking(move || {
                 let mut inference = Inference::default();
                 let values = batch.column_by_name("value").and_then(|c| c.as_binary_view_opt());
@@ -253,8 +254,7 @@ impl Topic {
             });
             Ok::<_, Error>(task.await?)
         };
-        let mut parts =
-            self.records(None, None).await?.map_ok(observe).try_buffered(self.store().threads());
+        let mut parts = ahead(self.store().threads(), self.records(None, None).await?.map(observe));
         let mut inference = Inference::default();
         while let Some(part) = parts.try_next().await? {
             inference.merge(part);

@@ -65,6 +65,13 @@ pub(super) struct ConfigVersion {
     pub store: u64,
 }
 
+impl ConfigVersion {
+    /// Whether either file is newer than in `other`.
+    pub fn is_past(self, other: Self) -> bool {
+        self.topic > other.topic || self.store > other.store
+    }
+}
+
 /// When a topic was deleted, and the grace period that it had then.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Deletion {

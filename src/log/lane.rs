@@ -146,12 +146,14 @@ impl Target {
     /// The records have about this many bytes.
     async fn attempt(&self, room: i64, bytes: u64) -> Result<Attempt> {
         let revision = self.partition.open().await?;
+        let new = self.earlier(&revision.head).map_err(|error| self.locate(error))?.is_none();
         // The partition's size takes its manifests to learn, and is nothing to a small append.
-        let live = if bytes < LEAST_BYTES { Vec::new() } else { revision.live().await? };
+        let sized = new && bytes >= LEAST_BYTES && !self.topic.settings().is_set("segment.bytes");
+        let live = if sized { revision.live().await? } else { Vec::new() };
         let (head, size) = (revision.head, live.iter().map(|segment| segment.bytes).sum());
         let destination =
             Destination::appending(&self.partition, head.sequence, self.topic.settings(), size);
-        let new = self.earlier(&head).map_err(|error| self.locate(error))?.is_none();
+
         let writer = new.then(|| destination.writer(self.partition.store()));
         let next = head.contents.next_offset + room;
         Ok(Attempt { born: head.sequence, mode: self.mode, next, writer })

@@ -20,6 +20,7 @@ mod catalog;
 mod checkpoint;
 mod collect;
 mod commit;
+mod concurrent;
 mod cursor;
 mod destination;
 mod document;
@@ -48,6 +49,7 @@ mod undo;
 pub use append::{AppendOptions, Appended, AppendedRange, Appender, OffsetMode};
 pub(crate) use checkpoint::CheckpointInfo;
 pub(crate) use collect::{Collected, Reason, Reference};
+pub(crate) use concurrent::{ahead, side_by_side};
 pub(crate) use cursor::CursorInfo;
 pub(crate) use destination::Destination;
 pub use fetch::{FetchOptions, Fetched, Reader, Start};
@@ -64,18 +66,4 @@ pub use topic::Topic;
 pub(crate) use topic::{MAX_PARTITIONS, TopicConfig};
 pub(crate) use undo::{UndoOutcome, Undone};
 
-use futures::StreamExt;
-
-/// How many partitions or manifests one operation works on at a time.
-const FAN_OUT: usize = 16;
-
-/// Runs every job to its end, a few at a time, and returns the results in order or the first error.
-/// One partition's failure thus neither cancels another's swap nor keeps the rest from their turn.
-async fn each<T>(jobs: Vec<impl Future<Output = crate::Result<T>>>) -> crate::Result<Vec<T>> {
-    side_by_side(FAN_OUT, jobs).await.into_iter().collect()
-}
-
-/// Runs jobs so many at a time, and returns their results in order.
-pub(crate) async fn side_by_side<T>(width: usize, jobs: Vec<impl Future<Output = T>>) -> Vec<T> {
-    futures::stream::iter(jobs).buffered(width).collect().await
-}
+use concurrent::each;

@@ -76,9 +76,9 @@ impl Topic {
     }
 
     fn check_pass(&self, revision: &Revision, snapshot: &Snapshot, pass: &Pass) -> Result<()> {
-        let (head, planned) = (&revision.head, snapshot.config());
+        let head = &revision.head;
         check_floor(head, snapshot.sequence())?;
-        if head.config.topic > planned.topic || head.config.store > planned.store {
+        if head.config.is_past(snapshot.config()) {
             return Err(conflict("the policy or settings changed during the pass"));
         }
         // An undo can bring back segments without replacing any that the pass read.

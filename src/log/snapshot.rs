@@ -204,11 +204,16 @@ impl Topic {
 
     /// A snapshot, and the configuration to plan a pass over it under.
     ///
-    /// The configuration is read second. A change that it misses has thus not reached this HEAD
-    /// yet, and will refuse the pass when it does.
+    /// The configuration is no older than the one that HEAD names. A change that it misses has thus
+    /// not reached this HEAD yet, and will refuse the pass when it does.
     pub(crate) async fn begin(&self, partition: i32) -> Result<(Self, Snapshot)> {
-        let revision = self.partition(partition)?.open().await?;
-        let topic = self.reload().await?;
+        let partition = self.partition(partition)?;
+        let (revision, topic) = futures::join!(partition.open(), self.reload());
+        let (revision, mut topic) = (revision?, topic?);
+        // A configuration is written before HEAD names it, so one read after HEAD is new enough.
+        if revision.head.config.is_past(topic.config_version()) {
+            topic = self.reload().await?;
+        }
         let snapshot = Snapshot::new(&topic, revision).await?;
         Ok((topic, snapshot))
     }

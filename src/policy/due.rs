@@ -172,7 +172,7 @@ impl Topic {
 
     /// Whether the policy has a keep or a merge.
     pub(crate) fn cleans(&self) -> Result<bool> {
-        Ok(self.timetable()?.program.statements.iter().any(|statement| statement.cleans()))
+        Ok(self.timetable()?.program.cleans())
     }
 
     pub(crate) fn merges(&self) -> Result<bool> {
@@ -223,7 +223,7 @@ impl Topic {
         if timetable.opaque && !view.parts.is_empty() {
             due.push(passed.map_or(now, |passed| passed.saturating_add(OPAQUE_PAUSE)));
         }
-        let cleans = timetable.program.statements.iter().any(|statement| statement.cleans());
+        let cleans = timetable.program.cleans();
         for statement in &timetable.program.statements {
             let by_size = statement.is_retention()
                 && !statement.mentions(&["timestamp", "appended_at"])

@@ -18,23 +18,24 @@ use crate::sql::spill::{Extent, Shelf};
 
 use crate::{Error, Result};
 
-/// The result's rows by run, each as its length and then its bytes in Arrow's row format.
-pub(super) struct Buckets {
-    pub shape: Merge,
+/// Turns a result into rows of bytes, each its length and then its form in Arrow's row format.
+pub(super) struct Dealer {
+    implicit_offsets: bool,
     schema: SchemaRef,
     format: RowConverter,
     directory: Directory,
+}
+
+/// Those rows, by run.
+pub(super) struct Buckets {
+    pub shape: Merge,
+    dealer: Dealer,
     buckets: Vec<Mutex<(Vec<u8>, Vec<Extent>)>>,
     pub shelf: Arc<Shelf>,
 }
 
-impl Buckets {
-    pub fn new(
-        result: &Schema,
-        shape: &Merge,
-        directory: Directory,
-        shelf: Arc<Shelf>,
-    ) -> Result<Self> {
+impl Dealer {
+    pub fn new(result: &Schema, implicit_offsets: bool, directory: Directory) -> Result<Self> {
         let fields = result.fields().iter().map(|field| {
             let stored = record_schema()
                 .field_with_name(field.name())
@@ -45,25 +46,17 @@ impl Buckets {
         let format = RowConverter::new(
             schema.fields().iter().map(|f| SortField::new(f.data_type().clone())).collect(),
         )?;
-        let buckets = (0..directory.runs()).map(|_| Mutex::default()).collect();
-        Ok(Self { shape: shape.clone(), schema, format, directory, buckets, shelf })
+        Ok(Self { implicit_offsets, schema, format, directory })
     }
 
-    pub async fn fill(self: Arc<Self>, mut batches: SendableRecordBatchStream) -> Result<()> {
-        while let Some(batch) = batches.try_next().await? {
-            self.deal(batch, |run, row| self.add(run, row))?;
-        }
-        Ok(())
-    }
-
-    /// Gives each row, as a bucket holds it, to `take`, with the index of its run.
+    /// Gives the index of each run that the batch has rows for to `take`, with those rows.
     pub fn deal(
         &self,
         mut batch: RecordBatch,
         mut take: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
         if batch.column(0).null_count() > 0 {
-            if !self.shape.implicit_offsets {
+            if !self.implicit_offsets {
                 return Err(Error::sql(
                     "it returns a row whose offset is NULL; nothing was changed",
                 ));
@@ -78,28 +71,57 @@ impl Buckets {
             }
         });
         let rows = self.format.convert_columns(&columns.collect::<Result<Vec<_>>>()?)?;
-        for (row, &offset) in rows.iter().zip(batch.column(0).as_primitive::<Int64Type>().values())
-        {
-            take(self.directory.find(offset)?, row.data())?;
+        let offsets = batch.column(0).as_primitive::<Int64Type>().values();
+        let place = |(row, &offset)| Ok((self.directory.find(offset)? as u64) << 32 | row as u64);
+        let mut places = offsets.iter().enumerate().map(place).collect::<Result<Vec<_>>>()?;
+        places.sort_unstable();
+        let mut bytes = Vec::new();
+        for of_run in places.chunk_by(|a, b| a >> 32 == b >> 32) {
+            bytes.clear();
+            for row in of_run.iter().map(|&place| rows.row(place as u32 as usize).data()) {
+                bytes.extend_from_slice(&(row.len() as u32).to_le_bytes());
+                bytes.extend_from_slice(row);
+            }
+            take((of_run[0] >> 32) as usize, &bytes)?;
+        }
+        Ok(())
+    }
+}
+
+impl Buckets {
+    pub fn new(
+        result: &Schema,
+        shape: &Merge,
+        directory: Directory,
+        shelf: Arc<Shelf>,
+    ) -> Result<Self> {
+        let buckets = (0..directory.runs()).map(|_| Mutex::default()).collect();
+        let dealer = Dealer::new(result, shape.implicit_offsets, directory)?;
+        Ok(Self { shape: shape.clone(), dealer, buckets, shelf })
+    }
+
+    pub async fn fill(self: Arc<Self>, mut batches: SendableRecordBatchStream) -> Result<()> {
+        while let Some(batch) = batches.try_next().await? {
+            self.dealer.deal(batch, |run, rows| self.add(run, rows))?;
         }
         Ok(())
     }
 
-    pub fn add(&self, run: usize, row: &[u8]) -> Result<()> {
+    pub fn add(&self, run: usize, rows: &[u8]) -> Result<()> {
         let (bytes, spilled) = &mut *self.buckets[run].lock();
-        let needed = 4 + row.len();
-        if bytes.capacity() - bytes.len() < needed {
-            let more = needed.max(bytes.capacity() / 2).max(1024);
-            if self.shelf.memory.try_grow(more).is_err() {
+        if bytes.capacity() - bytes.len() < rows.len() {
+            let more = rows.len().max(bytes.capacity() / 2).max(1024);
+            if self.shelf.memory.try_grow(more).is_ok() {
+                bytes.reserve_exact(bytes.capacity() - bytes.len() + more);
+            } else if rows.len() > bytes.capacity() {
+                spilled.push(self.shelf.file.write(rows)?);
+                return Ok(());
+            } else {
                 spilled.push(self.shelf.file.write(bytes)?);
                 bytes.clear();
             }
-            if bytes.capacity() - bytes.len() < needed {
-                bytes.reserve_exact(bytes.capacity() - bytes.len() + more);
-            }
         }
-        bytes.extend((row.len() as u32).to_le_bytes());
-        bytes.extend_from_slice(row);
+        bytes.extend_from_slice(rows);
         Ok(())
     }
 
@@ -122,10 +144,11 @@ impl Buckets {
         });
         let mut rows: Vec<_> = rows.collect();
         rows.sort_unstable_by_key(|&(offset, _)| offset);
-        let parser = self.format.parser();
+        let Dealer { format, schema, .. } = &self.dealer;
+        let parser = format.parser();
         Ok(RecordBatch::try_new(
-            self.schema.clone(),
-            self.format.convert_rows(rows.iter().map(|(_, row)| parser.parse(row)))?,
+            schema.clone(),
+            format.convert_rows(rows.iter().map(|(_, row)| parser.parse(row)))?,
         )?)
     }
 }

@@ -16,15 +16,15 @@ use datafusion::arrow::datatypes::{Int64Type, TimestampMillisecondType};
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::LogicalPlan;
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 
 #[cfg(feature = "cluster")]
 pub(super) use self::remote::Recipe;
 use super::program::{MESSAGES, Program};
 use super::statement::{Kind, Statement};
 use crate::Result;
-use crate::log::Store;
 use crate::log::segment::Column;
+use crate::log::{Store, ahead};
 use crate::sql::view::{Part, Run, View};
 use crate::sql::{Engine, Source, Sources};
 
@@ -92,12 +92,12 @@ struct Job {
 }
 
 impl Program {
+    /// Whether it has a keep or a merge.
+    pub fn cleans(&self) -> bool {
+        self.statements.iter().any(|statement| statement.cleans())
+    }
     pub async fn apply(&self, view: View, mode: Mode) -> Result<Applied> {
-        let lag_end = if self.statements.iter().any(|statement| statement.cleans()) {
-            self.first_young(&view).await?
-        } else {
-            None
-        };
+        let lag_end = if self.cleans() { self.first_young(&view).await? } else { None };
         let mut applied = Applied {
             view,
             steps: Vec::new(),
@@ -295,10 +295,10 @@ impl Job {
     {
         let start = |(index, (part, run)): (usize, (usize, Run))| {
             let work = edit(index, run.clone());
-            async move { Ok((part, run, SpawnedTask::spawn(work).await??)) }
+            async move { Ok((part, run, work.await?)) }
         };
         let work: Vec<_> = runs.into_iter().enumerate().map(start).collect();
-        futures::stream::iter(work).buffered(Source::read_ahead(&self.store)).try_collect().await
+        ahead(Source::read_ahead(&self.store), futures::stream::iter(work)).try_collect().await
     }
 
     /// The rows of a run that the statement saw, and the offsets of those that it set aside.

@@ -22,7 +22,7 @@ use datafusion::physical_plan::{ExecutionPlanProperties, Partitioning};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-use super::buckets::Buckets;
+use super::buckets::{Buckets, Dealer};
 use super::survivors::Directory;
 use super::{Edit, Edits, Job, Mode};
 use crate::log::segment::Column;
@@ -31,7 +31,7 @@ use crate::policy::Program;
 use crate::policy::select::Merge;
 use crate::policy::statement::Kind;
 use crate::sql::Engine;
-use crate::sql::cluster::{Cluster, Host, Output, Work, answer, wire};
+use crate::sql::cluster::{Cluster, Host, MOST_TASKS, Output, Work, answer, wire};
 use crate::sql::view::{Part, Run, Runs, View};
 use crate::{Error, Result};
 
@@ -101,7 +101,7 @@ impl Host {
     }
 }
 
-/// A row of the result and the index of its run or, where that is NULL, a [`Slice`].
+/// Rows of the result and the index of their run or, where that is NULL, a [`Slice`].
 fn dealt() -> SchemaRef {
     Arc::new(Schema::new(vec![
         Field::new("slice", DataType::UInt64, false),
@@ -158,7 +158,7 @@ impl Job {
             cluster.work(&deal, result, Some(dealt()))?,
             MemorySourceConfig::try_new_exec(&[vec![slices.finish()?]], dealt(), None)?,
         ])?;
-        let by_slice = Partitioning::Hash(vec![col("slice", &dealt())?], tasks.min(512));
+        let by_slice = Partitioning::Hash(vec![col("slice", &dealt())?], tasks.min(MOST_TASKS));
         let plan =
             cluster.work(&rebuild, Arc::new(RepartitionExec::try_new(rows, by_slice)?), None)?;
 
@@ -189,14 +189,12 @@ fn incomplete() -> Error {
 impl Work for Deal {
     const NAME: &'static str = "deal a merge's rows";
 
-    fn run(self, store: Store, result: SendableRecordBatchStream) -> Result<Output> {
-        let shape = Merge { implicit_offsets: self.implicit_offsets, ..Merge::default() };
-        let shelf = Engine::new(&store, 0)?.shelf();
-        let buckets = Buckets::new(&result.schema(), &shape, self.directory, shelf)?;
+    fn run(self, _: Store, result: SendableRecordBatchStream) -> Result<Output> {
+        let dealer = Dealer::new(&result.schema(), self.implicit_offsets, self.directory)?;
         let batches = result.map(move |batch| {
             let mut rows = Dealt::default();
-            buckets.deal(batch?, |run, row| {
-                rows.push(run / self.slice_runs, Some(run), row);
+            dealer.deal(batch?, |run, bytes| {
+                rows.push(run / self.slice_runs, Some(run), bytes);
                 Ok(())
             })?;
             rows.finish()

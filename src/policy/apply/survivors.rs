@@ -16,18 +16,33 @@ use crate::{Error, Result};
 /// The most of a set that one stream marks in a copy of its own.
 const OWN_WORDS: usize = 1 << 20;
 
+/// So many that most steps lie within one run, and need no search.
+const STEPS_PER_RUN: u64 = 16;
+
 /// Finds the run that an offset belongs to.
 #[cfg_attr(feature = "cluster", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Directory {
     firsts: Vec<i64>,
     lasts: Vec<i64>,
+    /// The offsets from the first on are cut into steps of this many bits. For each step, and for
+    /// the end, the first run that does not lie before it.
+    shift: u32,
+    steps: Vec<usize>,
 }
 
 impl Directory {
     pub fn new(runs: &[(usize, Run)]) -> Self {
-        let (firsts, lasts) =
-            runs.iter().map(|(_, run)| (run.stats.first_offset, run.stats.last_offset)).unzip();
-        Self { firsts, lasts }
+        Self::of(runs.iter().map(|(_, run)| (run.stats.first_offset, run.stats.last_offset)))
+    }
+
+    fn of(bounds: impl Iterator<Item = (i64, i64)>) -> Self {
+        let (firsts, lasts): (Vec<_>, Vec<_>) = bounds.unzip();
+        let first = firsts.first().copied().unwrap_or(0);
+        let span = lasts.last().map_or(0, |last| last.abs_diff(first));
+        let shift = (span / (STEPS_PER_RUN * lasts.len() as u64).max(1)).max(1).ilog2();
+        let before = |step| lasts.partition_point(|last| last.abs_diff(first) >> shift < step);
+        let steps = (0..=(span >> shift) + 1).map(before).collect();
+        Self { firsts, lasts, shift, steps }
     }
 
     pub fn runs(&self) -> usize {
@@ -36,12 +51,13 @@ impl Directory {
 
     #[inline]
     pub fn find(&self, offset: i64) -> Result<usize> {
-        let run = self.lasts.partition_point(|&last| last < offset);
-        if self.firsts.get(run).is_some_and(|&first| first <= offset) {
-            Ok(run)
-        } else {
-            Err(invented(offset))
-        }
+        let find = || {
+            let step = offset.wrapping_sub(*self.firsts.first()?) as u64 >> self.shift;
+            let &[low, high] = self.steps.get(step as usize..)?.first_chunk()?;
+            let run = low + self.lasts[low..high].partition_point(|&last| last < offset);
+            (*self.firsts.get(run)?..=self.lasts[run]).contains(&offset).then_some(run)
+        };
+        find().ok_or_else(|| invented(offset))
     }
 }
 
@@ -180,5 +196,31 @@ impl OffsetSet {
             }
         };
         rows_at(run, &offsets, allowed).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_directory_finds_what_a_search_of_every_run_finds() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for runs in 0..200 {
+            let (mut end, widest) = (-1, random.u32(1..56));
+            let mut run = |_| {
+                let [gap, span] =
+                    [(); 2].map(|()| random.i64(0..1 << widest) >> random.u32(..widest));
+                end += 1 + gap + span;
+                (end - span, end)
+            };
+            let bounds: Vec<_> = (0..runs % 40).map(&mut run).collect();
+            let directory = Directory::of(bounds.iter().copied());
+            let near = bounds.iter().flat_map(|&(a, b)| [a - 1, a, a.midpoint(b), b, b + 1]);
+            for offset in near.chain([i64::MIN, -1, 0, i64::MAX]) {
+                let expected = bounds.iter().position(|&(a, b)| (a..=b).contains(&offset));
+                assert_eq!(directory.find(offset).ok(), expected, "{offset} in {bounds:?}");
+            }
+        }
     }
 }

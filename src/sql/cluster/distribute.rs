@@ -38,7 +38,7 @@ type Plan = Arc<dyn ExecutionPlan>;
 
 /// A stage has a task for about this many records, within the bounds.
 const TASK_RECORDS: u64 = 2 << 20;
-const TASKS: (u64, u64) = (4, 512);
+const TASKS: (u64, u64) = (4, super::MOST_TASKS as u64);
 
 impl Engine {
     /// The cluster, if there is one, and the plan reads segments and can be sent there.
@@ -55,9 +55,7 @@ impl Engine {
         if !views.iter().any(stored) {
             return Ok(None);
         }
-        let held =
-            (!Runs::can_travel(&views)).then_some("more than 64 MiB of merged or inserted records");
-        match lost_in_transit(plan)?.or(held) {
+        match lost_in_transit(plan)?.map(String::from).or_else(|| Runs::too_heavy(&views)) {
             Some(what) => {
                 tracing::warn!("a statement runs here, since a cluster cannot be sent {what}");
                 Ok(None)

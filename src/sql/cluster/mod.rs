@@ -26,6 +26,9 @@ pub(crate) use self::work::{Host, Output, Work, answer, items};
 use crate::log::Store;
 use crate::{Error, Result};
 
+/// The most tasks in a stage.
+pub(crate) const MOST_TASKS: usize = 512;
+
 /// A scheduler, and the store that its executors are to open.
 #[derive(Clone)]
 pub(crate) struct Cluster {

@@ -51,11 +51,15 @@ pub(crate) struct Host {
     /// The limit of one task.
     memory: u64,
     runtime: Handle,
+    /// The store that was opened last, by its location. A job's tasks share its connections.
+    store: parking_lot::Mutex<Option<(String, Store)>>,
 }
 
 impl Host {
     pub fn new(memory: u64, runtime: Handle) -> Self {
-        Self { runners: BTreeMap::new(), memory, runtime }.with::<Scan>().with::<Repack>()
+        Self { runners: BTreeMap::new(), memory, runtime, store: Default::default() }
+            .with::<Scan>()
+            .with::<Repack>()
     }
 
     pub fn with<W: Work>(mut self) -> Self {
@@ -74,8 +78,16 @@ impl Host {
             Error::new(ErrorKind::Unsupported, cause)
         })?;
         tracing::debug!(work = order.name, "work started");
-        let store = Store::open(&order.store)?.with_threads(1).with_memory(self.memory);
-        runner(&order.work, store, input)
+        runner(&order.work, self.open(&order.store)?, input)
+    }
+
+    fn open(&self, location: &str) -> Result<Store> {
+        let last = &mut *self.store.lock();
+        if let Some((_, store)) = last.as_ref().filter(|(known, _)| known == location) {
+            return Ok(store.clone());
+        }
+        let store = Store::open(location)?.with_threads(1).with_memory(self.memory);
+        Ok(last.insert((location.into(), store)).1.clone())
     }
 }
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 
 use datafusion::common::Statistics;
-use datafusion::common::runtime::SpawnedTask;
+
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::error::{DataFusionError, Result as DfResult};
@@ -33,6 +33,7 @@ pub(crate) use self::source::Source;
 
 use super::view::Batches;
 use crate::Result;
+use crate::log::ahead;
 
 pub(super) struct ScanExec {
     reading: Arc<Reading>,
@@ -63,21 +64,17 @@ impl ScanExec {
         // so that it still uses every core.
         let decode_ahead = properties.partitioning.partition_count() == 1 && limit.is_none();
         let source = &reading.source;
-        let ahead =
+        let width =
             if decode_ahead || limit.is_some() { source.threads } else { source.read_ahead };
         let fetch = move |work: Result<reading::Work>| async move {
-            let work = work?;
-            let task = SpawnedTask::spawn(async move {
-                let batches = work.fetch().await?;
-                Ok(if decode_ahead {
-                    Box::new(batches.collect::<Vec<_>>().into_iter())
-                } else {
-                    batches
-                })
-            });
-            task.await?
+            let batches = work?.fetch().await?;
+            Ok(if decode_ahead {
+                Box::new(batches.collect::<Vec<_>>().into_iter())
+            } else {
+                batches
+            })
         };
-        let queue = reading.clone().work().map(fetch).buffered(ahead).fuse().boxed();
+        let queue = ahead(width, reading.clone().work().map(fetch)).fuse().boxed();
         Self { reading, limit, properties, queue: Arc::new(Mutex::new(queue)) }
     }
 }

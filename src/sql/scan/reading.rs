@@ -25,7 +25,7 @@ use crate::sql::BATCH_ROWS;
 use crate::sql::body::{Body, Decoded};
 use crate::sql::messages::{COLUMNS, TableColumn, schema_of};
 use crate::sql::prune::Facts;
-use crate::sql::view::{Batches, Part, Run, scatter, unshared};
+use crate::sql::view::{Batches, Part, Run, scatter};
 
 /// Values are parsed while their pages are still in the processor's cache.
 const VALUE_BATCH_ROWS: usize = 2048;
@@ -304,9 +304,9 @@ impl Work {
         let batches = run.fetch(&columns, &selected, batch_rows).await?;
         let id = (reading.source.views[view].partition, run.stats.first_offset);
         let (total, mut done) = (selected.count_set_bits(), 0);
-        let sparse = total < selected.len() / 2;
+
         let convert = move |batch: Result<RecordBatch>| {
-            let batch = if sparse { unshared(&batch?)? } else { batch? };
+            let batch = batch?;
             let skip = done;
             done += batch.num_rows();
             let mut slice = Slice { reading: &reading, view, batch };

@@ -212,6 +212,16 @@ impl Run {
         self.live.count_set_bits() as u64
     }
 
+    /// The same records as up to `count` runs, in order.
+    pub fn split(&self, count: usize) -> impl Iterator<Item = Self> {
+        let (rows, step) = (self.stats.rows(), self.stats.rows().div_ceil(count));
+        let piece = move |start: usize| {
+            let within = BooleanBuffer::collect_bool(rows, |row| row.wrapping_sub(start) < step);
+            self.with_live(&self.live & &within)
+        };
+        (0..rows).step_by(step).map(piece).filter(|run| run.live.has_true())
+    }
+
     /// The row group, if the run is still exactly that.
     pub fn intact(&self) -> Option<(&SegmentReader, usize)> {
         match &self.rows {
@@ -222,7 +232,8 @@ impl Run {
         }
     }
 
-    /// Does the I/O for `columns` of `rows`. They are decoded as the result is iterated.
+    /// Does the I/O for `columns` of `rows`. They are decoded as the result is iterated, and keep
+    /// alive little else.
     pub async fn fetch(
         &self,
         columns: &[Column],
@@ -234,7 +245,7 @@ impl Run {
                 Box::new(reader.fetch(*group, columns, Some(rows)).await?.decode(batch_rows)?)
             }
             Rows::Held(_) => {
-                let batch = self.read(columns, rows).await?;
+                let batch = unshared(&self.read(columns, rows).await?)?;
                 let starts = (0..batch.num_rows()).step_by(batch_rows);
                 Box::new(
                     starts

@@ -30,13 +30,16 @@ enum Place {
 }
 
 impl Runs {
-    pub fn can_travel(views: &[&View]) -> bool {
+    /// What these views hold, if that is too much to travel.
+    pub fn too_heavy(views: &[&View]) -> Option<String> {
         let parts = views.iter().flat_map(|view| &view.parts);
         let held = parts.filter_map(|part| part.runs.get()).flatten().map(|run| match &run.rows {
             Rows::Stored(..) => 0,
             Rows::Held(held) => held.bytes(),
         });
-        held.sum::<usize>() <= MAX_HELD_BYTES
+        (held.sum::<usize>() > MAX_HELD_BYTES).then(|| {
+            format!("more than {} MiB of merged or inserted records", MAX_HELD_BYTES >> 20)
+        })
     }
 
     pub fn of<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Result<Self> {

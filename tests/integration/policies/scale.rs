@@ -56,6 +56,12 @@ fn by_key(
     results.into_iter().collect()
 }
 
+fn last(group: &[(usize, &Value)]) -> (usize, Value) {
+    group.last().map(|&(offset, value)| (offset, value.clone())).unwrap()
+}
+
+const LATEST: &str = "SELECT DISTINCT ON (key) * FROM messages ORDER BY key, offset DESC";
+
 const LEAST_N: &str = "SELECT * FROM messages QUALIFY row_number() OVER (PARTITION BY key ORDER BY body->n NULLS LAST, offset) = 1";
 
 #[tokio::test(flavor = "multi_thread")]
@@ -94,11 +100,31 @@ async fn a_merge_spills() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_pass_that_cannot_fit_says_so_and_changes_nothing() {
     let records = records(20_000);
-    let topic = topic_of(store().with_memory(1000), LEAST_N, &records).await;
+    let topic = topic_of(store().with_memory(40), LEAST_N, &records).await;
     let error = topic.compact(CompactOptions::default()).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Exhausted);
     assert!(error.to_string().contains("--memory"), "{error}");
     assert_eq!(log(&topic).await.len(), records.len());
+}
+
+/// So few records get one shard, whose groups are several times the limit.
+#[tokio::test(flavor = "multi_thread")]
+async fn groups_that_do_not_fit_even_alone_are_divided_further() {
+    let widen = |(key, value): Record| (key.map(|key| format!("{key:-<1000}")), value);
+    let records: Vec<_> = records(4000).into_iter().map(widen).collect();
+    let topic = topic_of(store().with_memory(600 << 10), LATEST, &records).await;
+    compact(&topic).await;
+    assert_eq!(log(&topic).await, by_key(&records, last));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn threads_share_the_rewrite_of_a_single_row_group() {
+    let records = records(30_000);
+    let topic =
+        create(&store().with_threads(3), Policy::from_sql("test", LATEST), SCHEMA, &[]).await;
+    append(&topic, &records).await;
+    assert_eq!(compact(&topic).await.segments_rewritten, 1);
+    assert_eq!(log(&topic).await, by_key(&records, last));
 }
 
 /// Records with distinct keys, whose values hardly compress.
@@ -129,10 +155,7 @@ async fn large_values_survive_and_whole_row_groups_are_copied() {
     records.push(records[18].clone());
     append(&topic, &records).await;
     assert_eq!(compact(&topic).await.records_after, 20);
-    let expected = by_key(&records, |group| {
-        group.last().map(|&(offset, value)| (offset, value.clone())).unwrap()
-    });
-    assert!(log(&topic).await == expected);
+    assert!(log(&topic).await == by_key(&records, last));
     assert!(topic.store().verify(None).await.unwrap().ok);
 }
 
