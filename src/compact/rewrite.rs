@@ -24,16 +24,25 @@ pub(super) async fn stretches(view: &View) -> Result<Vec<Stretch>> {
     Ok(stretches.map(<[_]>::to_vec).collect())
 }
 
-/// The live records of a run, fetched but not decoded. A run that can be copied gives none.
-async fn survivors(run: Run) -> Result<Batches> {
-    match run.intact() {
-        Some(_) => Ok(Box::new(std::iter::empty())),
-        None => run.fetch(&Column::ALL, &run.live, BATCH_ROWS).await,
-    }
+/// A run on its way to the writer.
+struct Piece<T> {
+    starts_stretch: bool,
+    run: Run,
+    /// Its live records, unless it can be copied.
+    records: Option<T>,
 }
 
-async fn decoded(batches: Result<Batches>) -> Result<Vec<RecordBatch>> {
-    batches?.collect()
+async fn fetch(starts_stretch: bool, run: Run) -> Result<Piece<Batches>> {
+    let records = match run.intact() {
+        Some(_) => None,
+        None => Some(run.fetch(&Column::ALL, &run.live, BATCH_ROWS).await?),
+    };
+    Ok(Piece { starts_stretch, run, records })
+}
+
+async fn decode(fetched: Result<Piece<Batches>>) -> Result<Piece<Vec<RecordBatch>>> {
+    let Piece { starts_stretch, run, records } = fetched?;
+    Ok(Piece { starts_stretch, run, records: records.map(Iterator::collect).transpose()? })
 }
 
 pub(super) async fn write(
@@ -50,21 +59,19 @@ pub(super) async fn write(
         _ => vec![run.clone()],
     };
     let runs = stretches.iter().flat_map(|stretch| stretch.iter().flat_map(pieces).enumerate());
-    let runs: Vec<_> = runs.map(|(index, run)| (index == 0, run)).collect();
+    let fetches: Vec<_> = runs.map(|(index, run)| fetch(index == 0, run)).collect();
     // Requests run far ahead. Decoding does not, since records take far more room than their pages.
-    let fetches: Vec<_> = runs.iter().map(|(_, run)| survivors(run.clone())).collect();
     let fetched = ahead(Source::read_ahead(store), futures::stream::iter(fetches));
-    let mut reads = ahead(store.threads() + 1, fetched.map(decoded)).boxed();
+    let mut decoded = ahead(store.threads() + 1, fetched.map(decode)).boxed();
     let mut writer = destination.writer(store);
-    for (starts, run) in &runs {
-        let batches = reads.try_next().await?.unwrap_or_default();
-        if *starts {
+    while let Some(Piece { starts_stretch, run, records }) = decoded.try_next().await? {
+        if starts_stretch {
             writer.cut().await?;
         }
         if let Some((reader, group)) = run.intact() {
             writer.copy(reader, group).await?;
         }
-        for batch in batches {
+        for batch in records.into_iter().flatten() {
             writer.write(batch).await?;
         }
     }

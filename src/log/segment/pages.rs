@@ -147,18 +147,14 @@ fn decode(
 
     let (views, own, nulls) = match wanted {
         None => {
-            let mut views = vec![0; rows];
-            walk(bytes, first, &present, &mut views, |value| {
-                view(bytes, value.clone(), value.start)
-            })?;
-            (views, None, present)
+            let shared = |value: Range<usize>| view(bytes, value.clone(), value.start);
+            (walk(bytes, first, &present, shared)?, None, present)
         }
         Some(wanted) => {
             let wanted: Vec<_> = wanted.set_indices().collect();
-            let mut values = vec![(0, 0); wanted.last().map_or(0, |last| last + 1)];
-            walk(bytes, first, &present, &mut values, |value| {
-                (value.start as u32, value.end as u32)
-            })?;
+            let reached = present.slice(0, wanted.last().map_or(0, |last| last + 1));
+            let values =
+                walk(bytes, first, &reached, |value| (value.start as u32, value.end as u32))?;
             let values = wanted.iter().map(|&row| values[row].0 as usize..values[row].1 as usize);
             let nulls = match present.null_count() {
                 0 => NullBuffer::new_valid(wanted.len()),
@@ -183,24 +179,25 @@ fn decode(
     Some(unsafe { BinaryViewArray::new_unchecked(views.into(), buffers, nulls) })
 }
 
-/// Fills `rows` with what `make` gives for the place of each one's value. A NULL is passed over.
+/// What `make` gives for the place of each row's value, from `at` on, or the default for a NULL.
 #[inline(always)]
-fn walk<T>(
+fn walk<T: Clone + Default>(
     page: &[u8],
     mut at: usize,
     present: &NullBuffer,
-    rows: &mut [T],
     make: impl Fn(Range<usize>) -> T,
-) -> Option<()> {
+) -> Option<Vec<T>> {
+    let mut rows = Vec::with_capacity(present.len());
     for (start, end) in present.valid_slices() {
-        let end = end.min(rows.len());
-        for row in rows.get_mut(start..end).unwrap_or_default() {
+        rows.resize(start, T::default());
+        for _ in start..end {
             let start = at + 4;
             at = start + u32::from_le_bytes(*page.get(at..start)?.first_chunk()?) as usize;
-            *row = (at <= page.len()).then(|| make(start..at))?;
+            rows.push((at <= page.len()).then(|| make(start..at))?);
         }
     }
-    Some(())
+    rows.resize(present.len(), T::default());
+    Some(rows)
 }
 
 /// Arrow's view of a value, which buffer 0 has at `offset` unless it is short.

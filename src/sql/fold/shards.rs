@@ -35,8 +35,10 @@ const GROUP_BYTES: usize = 64;
 /// The most that is set aside for groups which have yet to come.
 const FORESEEN_BYTES: usize = 64 << 20;
 
-/// A worker gathers about this many rows for each shard before it takes their locks.
+/// A worker gathers about this many rows for each shard before it takes their locks, unless their
+/// keys hold this much memory sooner.
 const SHARD_ROWS: usize = 64;
+const HELD_BYTES: usize = 4 << 20;
 
 /// Rows go to disk in pieces of this size, which the memory limit does not count.
 const PIECE_BYTES: usize = 64 << 10;
@@ -112,7 +114,7 @@ impl Shards {
 
     pub async fn feed(self: Arc<Self>, mut input: SendableRecordBatchStream) -> Result<()> {
         let (mut keys, mut words, width) = (Vec::new(), Vec::new(), self.layout.width);
-        let mut used = 0;
+        let (mut used, mut held) = (0, 0);
         while let Some(batch) = input.try_next().await? {
             let start = used;
             used += batch.num_rows() * width;
@@ -121,11 +123,13 @@ impl Shards {
                 let rows = &mut words[start..used];
                 lane.encode(&batch, Words { rows, width, column: *column })?;
             }
-            keys.push(self.keys.encode(&batch.columns()[..self.key_columns])?);
-            if used >= self.shards.len() * SHARD_ROWS * width {
+            let columns = &batch.columns()[..self.key_columns];
+            keys.push(self.keys.encode(columns)?);
+            held += columns.iter().map(|column| column.get_buffer_memory_size()).sum::<usize>();
+            if used >= self.shards.len() * SHARD_ROWS * width || held >= HELD_BYTES {
                 self.distribute(&keys, &words[..used])?;
                 keys.clear();
-                used = 0;
+                (used, held) = (0, 0);
             }
         }
         self.distribute(&keys, &words[..used])

@@ -104,7 +104,7 @@ impl Sink {
     }
 
     /// Pushes each value, and clears its flag in `fits` where that gives false. A value comes with
-    /// whether it is known to be canonical.
+    /// whether it is known to be canonical and, if a string, to have no escape.
     #[inline(never)]
     pub fn extend<'a>(
         &mut self,
@@ -130,6 +130,12 @@ impl Sink {
                         return true;
                     };
                     values.push(value);
+                    added += 1;
+                    false
+                }),
+                (Values::Text(values), _) => members.find(|(member, _)| {
+                    let Some(([b'"', text @ .., b'"'], true)) = member else { return true };
+                    values.append_value(text);
                     added += 1;
                     false
                 }),

@@ -137,8 +137,8 @@ impl Shape {
         matched
     }
 
-    /// Finds the `index`th wanted member, and whether it is canonical, in a text that has just
-    /// matched and was in the given place.
+    /// Finds the `index`th wanted member in a text that has just matched and was in the given
+    /// place. It comes with whether it is canonical, and has no escape outside its names.
     #[inline(always)]
     pub fn member<'a>(&self, index: usize) -> impl Fn(&'a [u8], usize) -> Option<(&'a [u8], bool)> {
         let place = |(piece, distance): Place| (&self.lefts[piece], distance);
