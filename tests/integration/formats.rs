@@ -215,3 +215,8 @@ fn flights_compact_to_what_duckdb_computes() {
 fn other_engines_read_exports_with_their_types() {
     python("exports.py");
 }
+
+#[test]
+fn other_engines_read_segments() {
+    python("segments.py");
+}

@@ -9,6 +9,7 @@ mod pages;
 mod reader;
 mod record;
 mod stats;
+mod values;
 mod verify;
 mod writer;
 

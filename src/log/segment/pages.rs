@@ -187,12 +187,22 @@ fn walk<T: Clone + Default>(
     present: &NullBuffer,
     make: impl Fn(Range<usize>) -> T,
 ) -> Option<Vec<T>> {
+    let length =
+        |bytes: &[u8]| bytes.first_chunk().map(|length| u32::from_le_bytes(*length) as usize);
+    // Keys are often all of one length. Then no step has to wait for the one before.
+    if let (0, Some(first)) = (present.null_count(), length(page.get(at..)?))
+        && let Some(all) = page[at..].get(..present.len() * (4 + first))
+        && all.chunks_exact(4 + first).all(|row| length(row) == Some(first))
+    {
+        let start = |row: usize| at + row * (4 + first) + 4;
+        return Some((0..present.len()).map(|row| make(start(row)..start(row) + first)).collect());
+    }
     let mut rows = Vec::with_capacity(present.len());
     for (start, end) in present.valid_slices() {
         rows.resize(start, T::default());
         for _ in start..end {
             let start = at + 4;
-            at = start + u32::from_le_bytes(*page.get(at..start)?.first_chunk()?) as usize;
+            at = start + length(page.get(at..start)?)?;
             rows.push((at <= page.len()).then(|| make(start..at))?);
         }
     }

@@ -10,6 +10,7 @@ use object_store::path::Path;
 use parquet::arrow::ArrowSchemaConverter;
 use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::basic::{Compression, Encoding, ZstdLevel};
+use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::{KeyValue, SortingColumn};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
@@ -18,7 +19,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     Chunk, Column, GroupIndex, INDEX_KEY, MAGIC, Records, Segment, SegmentReader, Stats,
-    block_checksums, record_bytes, record_schema,
+    block_checksums, record_bytes, record_schema, values,
 };
 use crate::store::{Objects, Upload};
 use crate::{Error, ErrorKind, Result};
@@ -27,9 +28,7 @@ use crate::{Error, ErrorKind, Result};
 const GROUP_ROWS: usize = 128 * 1024;
 const GROUP_BYTES: usize = 16 * 1024 * 1024;
 
-/// A pass decompresses only the pages of values that hold a survivor, but each page has Zstandard
-/// tables of its own: at 24 KiB a byte costs two fifths more to decompress than at this size.
-const VALUE_PAGE_BYTES: usize = 112 * 1024;
+const ZSTD_LEVEL: i32 = 1;
 
 /// Keeps the footer small where records compress to almost nothing.
 const SEGMENT_GROUPS: usize = 256;
@@ -40,7 +39,8 @@ type FileWriter = SerializedFileWriter<Vec<u8>>;
 type Next = Box<dyn FnMut(u64) -> (Path, u64) + Send>;
 
 enum Group {
-    Encoded(Stats, Vec<ArrowColumnChunk>),
+    /// The values, and the other leaf columns.
+    Encoded(Stats, Box<(Bytes, ColumnCloseResult)>, Vec<ArrowColumnChunk>),
     Copied(Chunk),
 }
 
@@ -48,8 +48,9 @@ impl Group {
     /// About its size in the file.
     fn bytes(&self) -> usize {
         match self {
-            Self::Encoded(_, columns) => {
-                columns.iter().map(|c| c.close().bytes_written as usize).sum()
+            Self::Encoded(_, values, others) => {
+                values.0.len()
+                    + others.iter().map(|c| c.close().bytes_written as usize).sum::<usize>()
             }
             Self::Copied(chunk) => chunk.bytes.0.iter().map(|(_, bytes)| bytes.len()).sum(),
         }
@@ -266,8 +267,11 @@ impl Open {
         self.file.inner_mut().reserve(group.bytes() + MAGIC.len());
         let mut writer = self.file.next_row_group()?;
         let stats = match group {
-            Group::Encoded(stats, columns) => {
-                columns.into_iter().try_for_each(|c| c.append_to_row_group(&mut writer))?;
+            Group::Encoded(stats, values, mut before) => {
+                let after = before.split_off(Column::Value.leaves().start);
+                before.into_iter().try_for_each(|c| c.append_to_row_group(&mut writer))?;
+                writer.append_column(&values.0, values.1)?;
+                after.into_iter().try_for_each(|c| c.append_to_row_group(&mut writer))?;
                 stats
             }
             Group::Copied(chunk) => chunk.append_to(&mut writer)?,
@@ -287,10 +291,11 @@ impl Open {
 
 fn encode(batches: &[RecordBatch]) -> ParquetResult<Group> {
     let schema = record_schema();
-    let factory = ArrowRowGroupWriterFactory::new(&file_writer()?, schema.clone());
-    let mut writers = factory.create_column_writers(0)?;
+    let file = file_writer()?;
+    let mut writers =
+        ArrowRowGroupWriterFactory::new(&file, schema.clone()).create_column_writers(0)?;
     for batch in batches {
-        for column in Column::ALL {
+        for column in Column::ALL.into_iter().filter(|&column| column != Column::Value) {
             let index = column as usize;
             let leaves = compute_leaves(schema.field(index), batch.column(index))?;
             for (writer, leaf) in writers[column.leaves()].iter_mut().zip(leaves) {
@@ -298,27 +303,30 @@ fn encode(batches: &[RecordBatch]) -> ParquetResult<Group> {
             }
         }
     }
+    let leaf = Column::Value.leaves().start;
+    writers.remove(leaf);
+    let others = writers.into_iter().map(|writer| writer.close()).collect::<Result<_, _>>()?;
+    let arrays = batches.iter().map(|batch| Records::new(batch).values);
+    let values =
+        values::encode(file.schema_descr().column(leaf), ZstdLevel::try_new(ZSTD_LEVEL)?, arrays)?;
     let stats = batches.iter().map(Stats::of).fold(Stats::default(), Stats::then);
-    Ok(Group::Encoded(stats, writers.into_iter().map(|w| w.close()).collect::<Result<_, _>>()?))
+    Ok(Group::Encoded(stats, Box::new(values), others))
 }
 
 fn file_writer() -> ParquetResult<FileWriter> {
     let by_offset = SortingColumn { column_idx: 0, descending: false, nulls_first: false };
     let mut properties = WriterProperties::builder()
-        .set_compression(Compression::ZSTD(ZstdLevel::try_new(1)?))
+        .set_compression(Compression::ZSTD(ZstdLevel::try_new(ZSTD_LEVEL)?))
         .set_sorting_columns(Some(vec![by_offset]))
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_write_batch_size(128)
-        .set_column_statistics_enabled("value".into(), EnabledStatistics::None)
-        .set_column_data_page_size_limit("value".into(), VALUE_PAGE_BYTES);
+        .set_column_dictionary_enabled("key".into(), false);
     for column in [Column::Offset, Column::Timestamp, Column::AppendedAt] {
         properties = properties
             .set_column_dictionary_enabled(column.name().into(), false)
             .set_column_encoding(column.name().into(), Encoding::DELTA_BINARY_PACKED);
     }
-    for column in [Column::Key, Column::Value] {
-        properties = properties.set_column_dictionary_enabled(column.name().into(), false);
-    }
+
     let schema = ArrowSchemaConverter::new().convert(&record_schema())?;
     SerializedFileWriter::new(Vec::new(), schema.root_schema_ptr(), Arc::new(properties.build()))
 }

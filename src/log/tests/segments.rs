@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use object_store::memory::InMemory;
+use parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 
 use crate::arrow::array::{BinaryViewArray, BooleanArray, Int64Array, RecordBatch};
 use crate::arrow::buffer::BooleanBuffer;
@@ -14,13 +15,19 @@ use crate::log::segment::{
 use crate::store::Objects;
 
 /// More rows than a page holds. NULLs come alone and in stretches, and values of every length that
-/// is stored in its own way, up to one that is larger than a page.
-fn records(random: &mut Rng) -> RecordBatch {
+/// is stored in its own way, up to one that is larger than a page. If `even`, all the others
+/// have one length.
+fn records(random: &mut Rng, even: bool) -> RecordBatch {
     const ROWS: usize = 45_000;
     let mut bytes = |longest: usize| {
         let value = |row: usize| {
-            let length = if row == 30_001 { 200_000 } else { random.usize(..longest) };
+            let length = match row {
+                30_001 => 200_000,
+                _ if even => longest,
+                _ => random.usize(..longest),
+            };
             let null = match row / 1000 % 3 {
+                _ if even => false,
                 1 => random.bool(),
                 stretch => stretch == 2,
             };
@@ -43,12 +50,23 @@ fn records(random: &mut Rng) -> RecordBatch {
 
 #[tokio::test]
 async fn any_selection_of_rows_is_read_exactly() {
+    write_and_read(false).await;
+    write_and_read(true).await;
+}
+
+async fn write_and_read(even: bool) {
     let (objects, mut random) = (Objects::new(Arc::new(InMemory::new())), Rng::with_seed(1));
-    let (all, next) = (records(&mut random), |_| ("segment".into(), u64::MAX));
+    let (all, next) = (records(&mut random, even), |_| ("segment".into(), u64::MAX));
     let mut writer = SegmentWriter::new(objects.clone(), Box::new(next), u64::MAX, 1);
     writer.write(all.clone()).await.unwrap();
     let reader = SegmentReader::open(&objects, &writer.finish().await.unwrap()[0]).await.unwrap();
     assert_eq!(reader.groups().len(), 1);
+
+    let (file, _) = objects.read(&"segment".into()).await.unwrap().unwrap();
+    let options = ArrowReaderOptions::new().with_schema(record_schema());
+    let general = ParquetRecordBatchReaderBuilder::try_new_with_options(file, options).unwrap();
+    let read = general.with_batch_size(all.num_rows()).build().unwrap().next().unwrap().unwrap();
+    assert!(read.columns() == all.columns(), "as Parquet's own reader sees it");
 
     let everywhere = [0.0, 0.0002, 0.02, 0.5, 0.98, 1.0].map(|share| (0..usize::MAX, share));
     for (within, share) in
