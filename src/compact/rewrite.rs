@@ -52,12 +52,7 @@ pub(super) async fn write(
 ) -> Result<Vec<Segment>> {
     // A pass often changes a single row group, which the cores then share.
     let edited = stretches.iter().flatten().filter(|(_, run)| run.intact().is_none()).count();
-    let pieces = |(_, run): &(usize, Run)| match store.threads() / edited.max(1) {
-        shares @ 2.. if run.intact().is_none() && run.records() > BATCH_ROWS as u64 => {
-            run.split(shares).collect()
-        }
-        _ => vec![run.clone()],
-    };
+    let pieces = |(_, run): &(usize, Run)| run.split(store.threads() / edited.max(1));
     let runs = stretches.iter().flat_map(|stretch| stretch.iter().flat_map(pieces).enumerate());
     let fetches: Vec<_> = runs.map(|(index, run)| fetch(index == 0, run)).collect();
     // Requests run far ahead. Decoding does not, since records take far more room than their pages.

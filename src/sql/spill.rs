@@ -69,7 +69,7 @@ pub(crate) enum Held {
 }
 
 impl Shelf {
-    /// Gives back memory. A little may have been used beyond the limit, which was never counted.
+    /// Gives back memory that was counted.
     pub fn release(&self, bytes: usize) {
         let _ = self.memory.try_shrink(bytes);
     }

@@ -49,7 +49,7 @@ pub(in crate::policy) struct Recipe {
 /// Turns a merge's result into rows of [`dealt`].
 #[derive(Serialize, Deserialize)]
 struct Deal {
-    directory: Directory,
+    bounds: Vec<(i64, i64)>,
     implicit_offsets: bool,
     slice_runs: usize,
 }
@@ -61,7 +61,7 @@ struct Rebuild {
     statement: usize,
     end: i64,
     forgets: bool,
-    directory: Directory,
+    bounds: Vec<(i64, i64)>,
     #[serde(with = "wire::schema")]
     result: SchemaRef,
 }
@@ -149,11 +149,11 @@ impl Job {
             statement: self.statement.number,
             end: self.end,
             forgets,
-            directory: Directory::new(&runs),
+            bounds: Directory::bounds(&runs),
             result: result.schema(),
         };
         let implicit_offsets = shape.implicit_offsets;
-        let deal = Deal { directory: Directory::new(&runs), implicit_offsets, slice_runs };
+        let deal = Deal { bounds: Directory::bounds(&runs), implicit_offsets, slice_runs };
         let rows = UnionExec::try_new(vec![
             cluster.work(&deal, result, Some(dealt()))?,
             MemorySourceConfig::try_new_exec(&[vec![slices.finish()?]], dealt(), None)?,
@@ -190,7 +190,8 @@ impl Work for Deal {
     const NAME: &'static str = "deal a merge's rows";
 
     fn run(self, _: Store, result: SendableRecordBatchStream) -> Result<Output> {
-        let dealer = Dealer::new(&result.schema(), self.implicit_offsets, self.directory)?;
+        let dealer =
+            Dealer::new(&result.schema(), self.implicit_offsets, Directory::of(&self.bounds))?;
         let batches = result.map(move |batch| {
             let mut rows = Dealt::default();
             dealer.deal(batch?, |run, bytes| {
@@ -207,7 +208,7 @@ impl Work for Rebuild {
     const NAME: &'static str = "rebuild merged row groups";
 
     fn run(self, store: Store, mut rows: SendableRecordBatchStream) -> Result<Output> {
-        let Self { recipe, now, statement, end, forgets, directory, result } = self;
+        let Self { recipe, now, statement, end, forgets, bounds, result } = self;
         let setting = |name: &str| recipe.settings.get(name).cloned();
         let program = Program::on(Engine::new(&store, now)?, &store, &recipe.config, &setting)?;
         let statement = program.statements.iter().find(|found| found.number == statement);
@@ -216,7 +217,7 @@ impl Work for Rebuild {
             return Err(Error::sql("an executor planned the policy otherwise"));
         };
         let job = program.job(statement, View::default(), (end, end), Mode::Pass);
-        let buckets = Buckets::new(&result, shape, directory, program.engine.shelf())?;
+        let buckets = Buckets::new(&result, shape, Directory::of(&bounds), program.engine.shelf())?;
         let all = async move {
             let mut slices = Vec::new();
             while let Some(batch) = rows.try_next().await? {

@@ -20,7 +20,6 @@ const OWN_WORDS: usize = 1 << 20;
 const STEPS_PER_RUN: u64 = 16;
 
 /// Finds the run that an offset belongs to.
-#[cfg_attr(feature = "cluster", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Directory {
     firsts: Vec<i64>,
     lasts: Vec<i64>,
@@ -32,11 +31,16 @@ pub(super) struct Directory {
 
 impl Directory {
     pub fn new(runs: &[(usize, Run)]) -> Self {
-        Self::of(runs.iter().map(|(_, run)| (run.stats.first_offset, run.stats.last_offset)))
+        Self::of(&Self::bounds(runs))
     }
 
-    fn of(bounds: impl Iterator<Item = (i64, i64)>) -> Self {
-        let (firsts, lasts): (Vec<_>, Vec<_>) = bounds.unzip();
+    /// The first and last offset of each run.
+    pub fn bounds(runs: &[(usize, Run)]) -> Vec<(i64, i64)> {
+        runs.iter().map(|(_, run)| (run.stats.first_offset, run.stats.last_offset)).collect()
+    }
+
+    pub fn of(bounds: &[(i64, i64)]) -> Self {
+        let (firsts, lasts): (Vec<_>, Vec<_>) = bounds.iter().copied().unzip();
         let first = firsts.first().copied().unwrap_or(0);
         let span = lasts.last().map_or(0, |last| last.abs_diff(first));
         let shift = (span / (STEPS_PER_RUN * lasts.len() as u64).max(1)).max(1).ilog2();
@@ -215,7 +219,7 @@ mod tests {
                 (end - span, end)
             };
             let bounds: Vec<_> = (0..runs % 40).map(&mut run).collect();
-            let directory = Directory::of(bounds.iter().copied());
+            let directory = Directory::of(&bounds);
             let near = bounds.iter().flat_map(|&(a, b)| [a - 1, a, a.midpoint(b), b, b + 1]);
             for offset in near.chain([i64::MIN, -1, 0, i64::MAX]) {
                 let expected = bounds.iter().position(|&(a, b)| (a..=b).contains(&offset));

@@ -1,7 +1,7 @@
 //! The groups of one fold, divided by ranges of their keys' hashes.
 //!
 //! A shard that runs out of memory moves to disk, and all its later rows follow it. It is folded
-//! last, in halves if it still does not fit.
+//! last. If it still does not fit, fewer are folded at a time, and in the end it is halved.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hasher};
@@ -73,7 +73,13 @@ struct Spilled {
 /// Shards that have all their rows, for any number of streams to take groups from.
 pub(super) struct Filled {
     shards: Arc<Shards>,
-    left: Mutex<VecDeque<Shard>>,
+    left: Mutex<Left>,
+}
+
+struct Left {
+    shards: VecDeque<Shard>,
+    /// How many streams will come back for another.
+    takers: usize,
 }
 
 impl Shards {
@@ -247,10 +253,11 @@ impl Filled {
         let mut left: Vec<_> =
             shards.shards.iter().map(|shard| std::mem::take(&mut *shard.lock())).collect();
         left.sort_by_key(|shard| shard.spilled.is_some());
-        Self { shards, left: Mutex::new(left.into()) }
+        Self { shards, left: Mutex::new(Left { shards: left.into(), takers: 0 }) }
     }
     /// The groups of the shards that no other caller takes.
     pub fn drain(self: Arc<Self>) -> impl Iterator<Item = Result<RecordBatch>> {
+        self.left.lock().takers += 1;
         let (mut table, mut from) = (Table::default(), 0);
         let mut next = move || {
             while from == table.entries.len() {
@@ -260,31 +267,48 @@ impl Filled {
             }
             self.shards.batch(&table.entries, &mut from).map(Some)
         };
-        std::iter::from_fn(move || next().transpose())
+        std::iter::from_fn(move || next().transpose()).fuse()
     }
 
     /// The table of the next shard. One that was spilled gets the room of `used`, since shards are
     /// of much the same size.
     fn take(&self, mut used: Table) -> Result<Option<Table>> {
         loop {
-            let next = self.left.lock().pop_front();
+            let mut left = self.left.lock();
+            let next = left.shards.pop_front();
             let Some(Shard { hashes, spilled: Some(spilled), .. }) = next else {
                 self.shards.release(used);
+                left.takers -= usize::from(next.is_none());
                 return Ok(next.map(|shard| shard.table));
             };
+            let alone = left.takers == 1;
+            drop(left);
             used.clear();
             if self.shards.load(&spilled, &hashes, &mut used)? {
                 return Ok(Some(used));
             }
             self.shards.release(std::mem::take(&mut used));
-            if hashes.end - hashes.start <= FEWEST_HASHES {
+
+            let mut left = self.left.lock();
+            let shared = left.takers > 1;
+            let mut put_back = |hashes| {
+                let spilled = Some(spilled.clone());
+                left.shards.push_front(Shard { hashes, spilled, table: Table::default() });
+            };
+            if !alone || shared {
+                // The others hold the memory, so they get the shard as well.
+                put_back(hashes);
+                if shared {
+                    left.takers -= 1;
+                    return Ok(None);
+                }
+            } else if hashes.end - hashes.start > FEWEST_HASHES {
+                let middle = hashes.start.midpoint(hashes.end);
+                put_back(hashes.start..middle);
+                put_back(middle..hashes.end);
+            } else {
                 let cause = "the statement has too many groups for the memory limit, even with spilling; raise --memory";
                 return Err(Error::new(ErrorKind::Exhausted, cause));
-            }
-            let middle = hashes.start.midpoint(hashes.end);
-            for hashes in [hashes.start..middle, middle..hashes.end] {
-                let spilled = Some(spilled.clone());
-                self.left.lock().push_front(Shard { hashes, spilled, table: Table::default() });
             }
         }
     }

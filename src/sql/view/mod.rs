@@ -18,6 +18,7 @@ use tokio::sync::OnceCell;
 
 #[cfg(feature = "cluster")]
 pub(crate) use self::travel::Runs;
+use super::BATCH_ROWS;
 use super::spill::{Held, Shelf};
 use crate::Result;
 use crate::log::Snapshot;
@@ -212,14 +213,22 @@ impl Run {
         self.live.count_set_bits() as u64
     }
 
-    /// The same records as up to `count` runs, in order.
-    pub fn split(&self, count: usize) -> impl Iterator<Item = Self> {
+    /// The same records as up to `most` runs, in order, if they are enough to be worth it.
+    pub fn split(&self, most: usize) -> Vec<Self> {
+        const PIECE_BYTES: u64 = 4 << 20;
+        let worth = match &self.rows {
+            Rows::Stored(reader, group) if self.intact().is_none() => (self.stats.rows()
+                / BATCH_ROWS)
+                .max((reader.plain_bytes(*group) / PIECE_BYTES) as usize),
+            _ => 1,
+        };
+        let count @ 2.. = worth.min(most) else { return vec![self.clone()] };
         let (rows, step) = (self.stats.rows(), self.stats.rows().div_ceil(count));
-        let piece = move |start: usize| {
+        let piece = |start: usize| {
             let within = BooleanBuffer::collect_bool(rows, |row| row.wrapping_sub(start) < step);
             self.with_live(&self.live & &within)
         };
-        (0..rows).step_by(step).map(piece).filter(|run| run.live.has_true())
+        (0..rows).step_by(step).map(piece).filter(|run| run.live.has_true()).collect()
     }
 
     /// The row group, if the run is still exactly that.
@@ -244,13 +253,17 @@ impl Run {
             Rows::Stored(reader, group) => {
                 Box::new(reader.fetch(*group, columns, Some(rows)).await?.decode(batch_rows)?)
             }
-            Rows::Held(_) => {
-                let batch = unshared(&self.read(columns, rows).await?)?;
-                let starts = (0..batch.num_rows()).step_by(batch_rows);
-                Box::new(
-                    starts
-                        .map(move |at| Ok(batch.slice(at, batch_rows.min(batch.num_rows() - at)))),
-                )
+            Rows::Held(held) => {
+                let (held, columns, rows) = (held.clone(), columns.to_vec(), rows.clone());
+                let read = move || unshared(&select(&held, &columns, &rows)?);
+                let slices = move |batch: Result<RecordBatch>| match batch {
+                    Ok(batch) => (0..batch.num_rows())
+                        .step_by(batch_rows)
+                        .map(|at| Ok(batch.slice(at, batch_rows.min(batch.num_rows() - at))))
+                        .collect(),
+                    error => vec![error],
+                };
+                Box::new(std::iter::once_with(read).flat_map(slices))
             }
         })
     }
@@ -258,11 +271,7 @@ impl Run {
     pub async fn read(&self, columns: &[Column], rows: &BooleanBuffer) -> Result<RecordBatch> {
         match &self.rows {
             Rows::Stored(reader, group) => reader.read(*group, columns, Some(rows)).await,
-            Rows::Held(held) => {
-                let indices: Vec<_> = columns.iter().map(|&column| column as usize).collect();
-                let batch = held.batch()?.project(&indices)?;
-                Ok(filter_record_batch(&batch, &BooleanArray::new(rows.clone(), None))?)
-            }
+            Rows::Held(held) => select(held, columns, rows),
         }
     }
 
@@ -301,6 +310,12 @@ impl Run {
         }
         Ok(scatter(rows, 0, &found))
     }
+}
+
+fn select(held: &Held, columns: &[Column], rows: &BooleanBuffer) -> Result<RecordBatch> {
+    let indices: Vec<_> = columns.iter().map(|&column| column as usize).collect();
+    let batch = held.batch()?.project(&indices)?;
+    Ok(filter_record_batch(&batch, &BooleanArray::new(rows.clone(), None))?)
 }
 
 /// Maps `bits`, which describe the set `rows` from the `skip`th on, back onto all rows.

@@ -117,6 +117,16 @@ async fn groups_that_do_not_fit_even_alone_are_divided_further() {
     assert_eq!(log(&topic).await, by_key(&records, last));
 }
 
+/// There is memory for a few shards at a time, and a thread for many more.
+#[tokio::test(flavor = "multi_thread")]
+async fn more_threads_need_no_more_memory() {
+    let (records, store) = (records(40_000), store().with_memory(100 << 10).with_threads(64));
+    let topic = create(&store, Policy::from_sql("test", LATEST), SCHEMA, &[]).await;
+    append(&topic, &records).await;
+    compact(&topic).await;
+    assert_eq!(log(&topic).await, by_key(&records, last));
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn threads_share_the_rewrite_of_a_single_row_group() {
     let records = records(30_000);
