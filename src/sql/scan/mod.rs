@@ -60,21 +60,19 @@ impl ScanExec {
     }
 
     fn start(reading: Arc<Reading>, limit: Option<usize>, properties: Arc<PlanProperties>) -> Self {
-        // With one partition the records come in order, and the decoding moves into the read-ahead
-        // so that it still uses every core.
-        let decode_ahead = properties.partitioning.partition_count() == 1 && limit.is_none();
-        let source = &reading.source;
-        let width =
-            if decode_ahead || limit.is_some() { source.threads } else { source.read_ahead };
-        let fetch = move |work: Result<reading::Work>| async move {
-            let batches = work?.fetch().await?;
-            Ok(if decode_ahead {
-                Box::new(batches.collect::<Vec<_>>().into_iter())
-            } else {
-                batches
-            })
-        };
-        let queue = ahead(width, reading.clone().work().map(fetch)).fuse().boxed();
+        let Source { threads, read_ahead, .. } = *reading.source;
+        let fetch = |work: Result<reading::Work>| async { work?.fetch().await };
+        let width = if limit.is_some() { threads } else { read_ahead };
+        let mut queue = ahead(width, reading.clone().work().map(fetch)).boxed();
+        // With one partition the records come in order, and the decoding runs ahead too so that it
+        // still uses every core. It stays close, since records take far more room than their pages.
+        if properties.partitioning.partition_count() == 1 && limit.is_none() {
+            let decode = |batches: Result<Batches>| async {
+                Ok(Box::new(batches?.collect::<Vec<_>>().into_iter()) as Batches)
+            };
+            queue = ahead(threads, queue.map(decode)).boxed();
+        }
+        let queue = queue.fuse().boxed();
         Self { reading, limit, properties, queue: Arc::new(Mutex::new(queue)) }
     }
 }

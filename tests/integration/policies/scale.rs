@@ -1,10 +1,15 @@
 //! Passes that are large for their memory limit, on several threads, and what passes read.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
+use lithify::object_store::memory::InMemory;
+use lithify::object_store::throttle::{ThrottleConfig, ThrottledStore};
 use lithify::{CompactOptions, ErrorKind, Policy, Store, Topic};
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::{Record, append, compact, create, select, store};
 
@@ -135,6 +140,29 @@ async fn threads_share_the_rewrite_of_a_single_row_group() {
     append(&topic, &records).await;
     assert_eq!(compact(&topic).await.segments_rewritten, 1);
     assert_eq!(log(&topic).await, by_key(&records, last));
+}
+
+/// On a simulated clock, which moves only while everything waits for the store.
+#[tokio::test(start_paused = true)]
+async fn requests_overlap_even_on_one_thread() {
+    let trip = Duration::from_secs(1);
+    let slow = ThrottleConfig { wait_get_per_call: trip, ..ThrottleConfig::default() };
+    let store = Store::new(Arc::new(ThrottledStore::new(InMemory::new(), slow)));
+    let store = store.with_threads(1).with_memory(8 << 30);
+    let topic =
+        create(&store, Policy::from_sql("test", LATEST), None, &[("segment.bytes", "100KiB")])
+            .await;
+    append(&topic, &[bulky(4000, 1000), bulky(4000, 1000)].concat()).await;
+    let segments = topic.files(None).await.unwrap().len() as u32;
+
+    let start = Instant::now();
+    assert_eq!(log(&topic).await.len(), 8000);
+    assert_eq!(compact(&topic).await.records_after, 4000);
+    assert!(
+        (2 * trip..segments * trip).contains(&start.elapsed()),
+        "{:?} for {segments}",
+        start.elapsed()
+    );
 }
 
 /// Records with distinct keys, whose values hardly compress.
