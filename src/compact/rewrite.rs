@@ -5,7 +5,6 @@
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
-
 use futures::{StreamExt, TryStreamExt};
 
 use crate::Result;

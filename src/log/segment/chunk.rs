@@ -57,8 +57,8 @@ impl Chunk {
         let mut general = general.transpose().map_err(damaged)?;
         let Self { reader, columns, rows, .. } = self;
 
-        let total = rows.as_ref().map_or(stats.rows(), BooleanBuffer::count_set_bits);
         let selected: Option<Vec<u32>> = rows.map(|rows| rows.set_indices_u32().collect());
+        let total = selected.as_ref().map_or(stats.rows(), Vec::len);
         let offset = move |row: usize| stats.first_offset + row as i64;
         let mut batch = move |range: Range<usize>| {
             let mut decoded = Vec::new();
@@ -97,7 +97,7 @@ impl Chunk {
 
     fn byte_column(&self, column: Column) -> ParquetResult<ByteColumn> {
         let (group, leaf) = (self.group, column.leaves().start);
-        let pages = self.reader.pages(group, leaf).map_or(&[][..], |pages| pages.page_locations());
+        let pages = self.reader.page_locations(group, leaf);
         let metadata = self.reader.metadata().metadata().row_group(group).column(leaf);
         let rows = self.reader.groups()[group].rows();
         ByteColumn::new(self.bytes.clone(), metadata, (pages, rows), self.rows.clone())

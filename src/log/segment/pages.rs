@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    Array, ArrayRef, BinaryViewArray, BooleanBufferBuilder, new_empty_array,
+    Array, ArrayRef, BinaryViewArray, BooleanBufferBuilder, MAX_INLINE_VIEW_LEN, new_empty_array,
 };
 use datafusion::arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
 use datafusion::arrow::compute::concat;
@@ -20,13 +20,12 @@ use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::page_index::offset_index::PageLocation;
 use parquet::file::serialized_reader::SerializedPageReader;
-
 use zstd::zstd_safe::{DCtx, get_frame_content_size};
 
 use super::chunk::Sparse;
 
 /// The longest value that a view holds in itself.
-const INLINE_BYTES: usize = 12;
+const INLINE_BYTES: usize = MAX_INLINE_VIEW_LEN as usize;
 
 /// The most room for a page that a thread keeps.
 const KEPT_BYTES: usize = 1 << 20;
@@ -107,30 +106,37 @@ impl ByteColumn {
                     encoding: Encoding::PLAIN,
                     def_level_encoding: Encoding::RLE,
                     ..
-                }) if num_values as usize == rows.len() => SCRATCH
-                    .with_borrow_mut(|(context, page)| {
-                        let length = get_frame_content_size(&buf).ok()?? as usize;
-                        page.clear();
-                        if page.capacity() < length || page.capacity() > 2 * length {
-                            *page = Vec::new();
-                            page.try_reserve_exact(
-                                (length <= self.plain_bytes).then_some(length + length / 8)?,
-                            )
-                            .ok()?;
-                        }
-                        context.decompress(page, &buf).ok()?;
-                        let decoded = decode(page, rows.len(), wanted);
-                        if page.capacity() > KEPT_BYTES {
-                            *page = Vec::new();
-                        }
-                        decoded
-                    })
-                    .ok_or_else(malformed),
+                }) if num_values as usize == rows.len() => {
+                    let decode = |page: &mut Vec<u8>| decode(page, rows.len(), wanted);
+                    with_decompressed(&buf, self.plain_bytes, decode).ok_or_else(malformed)
+                }
                 _ => break,
             };
         }
         Err(malformed())
     }
+}
+
+/// Gives `read` a page of at most `most` bytes, in this thread's room for one, which it may take.
+fn with_decompressed<T>(
+    compressed: &[u8],
+    most: usize,
+    read: impl FnOnce(&mut Vec<u8>) -> Option<T>,
+) -> Option<T> {
+    let length = get_frame_content_size(compressed).ok()?? as usize;
+    SCRATCH.with_borrow_mut(|(context, page)| {
+        page.clear();
+        if page.capacity() < length || page.capacity() > 2 * length {
+            *page = Vec::new();
+            page.try_reserve_exact((length <= most).then_some(length + length / 8)?).ok()?;
+        }
+        context.decompress(page, compressed).ok()?;
+        let result = read(page);
+        if page.capacity() > KEPT_BYTES {
+            *page = Vec::new();
+        }
+        result
+    })
 }
 
 /// The wanted rows of a page. They take its bytes, unless they would use less than half of them.

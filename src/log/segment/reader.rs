@@ -12,7 +12,7 @@ use object_store::path::Path;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaDataReader};
-use parquet::file::page_index::offset_index::OffsetIndexMetaData;
+use parquet::file::page_index::offset_index::{OffsetIndexMetaData, PageLocation};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::chunk::{Chunk, Sparse};
@@ -166,7 +166,6 @@ impl SegmentReader {
     ) -> Result<Chunk> {
         stored.sort();
         stored.dedup();
-
         let leaves = stored.iter().flat_map(|column| column.leaves());
         let blocks: Vec<_> = leaves.flat_map(|leaf| self.blocks(group, leaf, rows)).collect();
         let ranges: Vec<_> = blocks.iter().map(|blocks| blocks.range.clone()).collect();
@@ -200,6 +199,10 @@ impl SegmentReader {
         self.0.metadata.metadata().offset_index()?.get(group)?.get(leaf)
     }
 
+    pub(super) fn page_locations(&self, group: usize, leaf: usize) -> &[PageLocation] {
+        self.pages(group, leaf).map_or(&[], |pages| pages.page_locations())
+    }
+
     /// The bytes of each page of a leaf column, and whether it has one of `rows`.
     pub(super) fn wanted_pages(
         &self,
@@ -207,7 +210,7 @@ impl SegmentReader {
         leaf: usize,
         rows: &BooleanBuffer,
     ) -> impl Iterator<Item = (Range<u64>, bool)> {
-        let pages = self.pages(group, leaf).map_or(&[][..], |pages| pages.page_locations());
+        let pages = self.page_locations(group, leaf);
         pages.iter().zip(page_rows(pages, rows.len())).map(|(page, of_page)| {
             let (start, length) = (page.offset as u64, page.compressed_page_size as u64);
             (start..start + length, rows.slice(of_page.start, of_page.len()).has_true())

@@ -96,6 +96,7 @@ impl Program {
     pub fn cleans(&self) -> bool {
         self.statements.iter().any(|statement| statement.cleans())
     }
+
     pub async fn apply(&self, view: View, mode: Mode) -> Result<Applied> {
         let lag_end = if self.cleans() { self.first_young(&view).await? } else { None };
         let mut applied = Applied {

@@ -255,6 +255,7 @@ impl Filled {
         left.sort_by_key(|shard| shard.spilled.is_some());
         Self { shards, left: Mutex::new(Left { shards: left.into(), takers: 0 }) }
     }
+
     /// The groups of the shards that no other caller takes.
     pub fn drain(self: Arc<Self>) -> impl Iterator<Item = Result<RecordBatch>> {
         self.left.lock().takers += 1;
@@ -295,13 +296,14 @@ impl Filled {
                 let spilled = Some(spilled.clone());
                 left.shards.push_front(Shard { hashes, spilled, table: Table::default() });
             };
-            if !alone || shared {
+            if shared {
                 // The others hold the memory, so they get the shard as well.
                 put_back(hashes);
-                if shared {
-                    left.takers -= 1;
-                    return Ok(None);
-                }
+                left.takers -= 1;
+                return Ok(None);
+            } else if !alone {
+                // They have gone since, and given it back.
+                put_back(hashes);
             } else if hashes.end - hashes.start > FEWEST_HASHES {
                 let middle = hashes.start.midpoint(hashes.end);
                 put_back(hashes.start..middle);

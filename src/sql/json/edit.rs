@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
+use super::encode::needs_escapes;
 use super::number::Number;
 use super::shape::place_in;
 use super::{elements, members, trim, unquote, write_string};
@@ -91,7 +92,7 @@ fn canonical_object(value: &[u8], out: &mut Vec<u8>) {
     let names = start..out.len();
     out.push(b'{');
     for (name, value) in found {
-        if out[name.clone()].iter().any(|&byte| matches!(byte, ..0x20 | b'"' | b'\\')) {
+        if needs_escapes(&out[name.clone()]) {
             let name = out[name].to_vec();
             write_name(&name, out);
         } else {

@@ -12,9 +12,14 @@ use super::{trim, validate};
 use crate::sql::body;
 use crate::{Error, Result};
 
+#[inline]
+pub(super) fn needs_escapes(text: &[u8]) -> bool {
+    text.iter().fold(false, |any, byte| any | matches!(byte, ..0x20 | b'"' | b'\\'))
+}
+
 /// Appends `text` as a JSON string.
 pub(crate) fn write_string(text: &str, out: &mut Vec<u8>) {
-    if text.bytes().fold(true, |plain, byte| plain & !matches!(byte, ..0x20 | b'"' | b'\\')) {
+    if !needs_escapes(text.as_bytes()) {
         out.push(b'"');
         out.extend_from_slice(text.as_bytes());
         return out.push(b'"');

@@ -12,7 +12,6 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 
 use datafusion::common::Statistics;
-
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::error::{DataFusionError, Result as DfResult};
