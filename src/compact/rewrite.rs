@@ -8,7 +8,7 @@ use datafusion::arrow::compute::concat_batches;
 use futures::{StreamExt, TryStreamExt};
 
 use crate::Result;
-use crate::log::segment::{Column, Segment, record_schema};
+use crate::log::segment::{Column, Prepared, Segment, SegmentReader, record_schema};
 use crate::log::{Destination, Pass, Store, ahead};
 use crate::sql::view::{Batches, Part, Run, View};
 use crate::sql::{BATCH_ROWS, Source};
@@ -23,25 +23,35 @@ pub(super) async fn stretches(view: &View) -> Result<Vec<Stretch>> {
     Ok(stretches.map(<[_]>::to_vec).collect())
 }
 
-/// A run on its way to the writer.
-struct Piece<T> {
-    starts_stretch: bool,
-    run: Run,
-    /// Its live records, unless it can be copied.
-    records: Option<T>,
+/// What the writer is to do next.
+enum Step<T> {
+    /// End the segment, since one that stays comes next.
+    Cut,
+    Copy(SegmentReader, usize),
+    Write(T),
 }
 
-async fn fetch(starts_stretch: bool, run: Run) -> Result<Piece<Batches>> {
-    let records = match run.intact() {
-        Some(_) => None,
-        None => Some(run.fetch(&Column::ALL, &run.live, BATCH_ROWS).await?),
-    };
-    Ok(Piece { starts_stretch, run, records })
+async fn fetch(run: Option<Run>) -> Result<Step<Batches>> {
+    let Some(run) = run else { return Ok(Step::Cut) };
+    Ok(match run.intact() {
+        Some((reader, group)) => Step::Copy(reader.clone(), group),
+        None => Step::Write(run.fetch(&Column::ALL, &run.live, BATCH_ROWS).await?),
+    })
 }
 
-async fn decode(fetched: Result<Piece<Batches>>) -> Result<Piece<Vec<RecordBatch>>> {
-    let Piece { starts_stretch, run, records } = fetched?;
-    Ok(Piece { starts_stretch, run, records: records.map(Iterator::collect).transpose()? })
+impl Step<Batches> {
+    fn prepare(
+        self,
+        prepare: impl Fn(RecordBatch) -> Result<Prepared>,
+    ) -> Result<Step<Vec<Prepared>>> {
+        Ok(match self {
+            Self::Cut => Step::Cut,
+            Self::Copy(reader, group) => Step::Copy(reader, group),
+            Self::Write(batches) => {
+                Step::Write(batches.map(|batch| prepare(batch?)).collect::<Result<_>>()?)
+            }
+        })
+    }
 }
 
 pub(super) async fn write(
@@ -51,22 +61,25 @@ pub(super) async fn write(
 ) -> Result<Vec<Segment>> {
     // A pass often changes a single row group, which the cores then share.
     let edited = stretches.iter().flatten().filter(|(_, run)| run.intact().is_none()).count();
-    let pieces = |(_, run): &(usize, Run)| run.split(store.threads() / edited.max(1));
-    let runs = stretches.iter().flat_map(|stretch| stretch.iter().flat_map(pieces).enumerate());
-    let fetches: Vec<_> = runs.map(|(index, run)| fetch(index == 0, run)).collect();
+    let shares = |(_, run): &(usize, Run)| run.split(store.threads() / edited.max(1));
+    let runs =
+        stretches.iter().flat_map(|runs| runs.iter().flat_map(shares).map(Some).chain([None]));
+    let fetches: Vec<_> = runs.map(fetch).collect();
+    let mut writer = destination.writer(store);
+    let prepare = writer.preparer();
     // Requests run far ahead. Decoding does not, since records take far more room than their pages.
     let fetched = ahead(Source::read_ahead(store), futures::stream::iter(fetches));
-    let mut decoded = ahead(store.threads() + 1, fetched.map(decode)).boxed();
-    let mut writer = destination.writer(store);
-    while let Some(Piece { starts_stretch, run, records }) = decoded.try_next().await? {
-        if starts_stretch {
-            writer.cut().await?;
-        }
-        if let Some((reader, group)) = run.intact() {
-            writer.copy(reader, group).await?;
-        }
-        for batch in records.into_iter().flatten() {
-            writer.write(batch).await?;
+    let prepared = fetched.map(|step| async move { step?.prepare(prepare) });
+    let mut steps = ahead(store.threads() + 1, prepared).boxed();
+    while let Some(step) = steps.try_next().await? {
+        match step {
+            Step::Cut => writer.cut().await?,
+            Step::Copy(reader, group) => writer.copy(&reader, group).await?,
+            Step::Write(batches) => {
+                for records in batches {
+                    writer.add(records).await?;
+                }
+            }
         }
     }
     writer.finish().await

@@ -128,6 +128,13 @@ impl Engine {
         self.cluster.as_ref()
     }
 
+    pub fn is_on_a_cluster(&self) -> bool {
+        #[cfg(feature = "cluster")]
+        return self.cluster.is_some();
+        #[cfg(not(feature = "cluster"))]
+        false
+    }
+
     pub(super) fn with_functions(self, functions: Functions) -> Self {
         Self { functions: Arc::new(functions), ..self }
     }

@@ -40,7 +40,7 @@ pub(crate) use planner::{Purpose, Relation};
 pub use rows::Rows;
 pub(crate) use scan::Source;
 pub(crate) use schema::{Schema, type_name};
-pub(crate) use top_one::beneath;
+pub(crate) use top_one::{beneath, with_keys};
 
 /// The Arrow type of JSON, which is held as text in canonical form. Other text is `Utf8View` or
 /// `Utf8`. A type of its own survives every operator, as a field's metadata would not.

@@ -7,9 +7,11 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, ScalarValue};
 use datafusion::error::Result as DfResult;
 use datafusion::functions_aggregate::first_last::first_value;
+use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::logical_expr::utils::{disjunction, split_binary};
 use datafusion::logical_expr::{
-    Expr, ExprSchemable, Join, JoinType, LogicalPlan, LogicalPlanBuilder, Operator, ident, when,
+    Aggregate, Expr, ExprSchemable, Join, JoinType, LogicalPlan, LogicalPlanBuilder, Operator,
+    Projection, TableScan, Union, ident, lit, when,
 };
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
@@ -162,19 +164,33 @@ fn from_membership(join: &Join, wanted: &Expr) -> DfResult<Option<LogicalPlan>> 
     else {
         return Ok(None);
     };
-    let offset_of_a_scan = |plan: &LogicalPlan, expr: &Expr| -> DfResult<_> {
-        let (plan, exprs) = beneath(plan, vec![expr.clone()])?;
-        let is_offset = exprs[0].try_as_col().is_some_and(|column| column.name == "offset");
-        Ok(messages_of(plan)
-            .filter(|(scan, _)| is_offset && scan.fetch.is_none())
-            .map(|(scan, _)| scan.filters.len()))
-    };
-    let (LogicalPlan::Aggregate(aggregate), member) = beneath(&join.right, vec![right.clone()])?
-    else {
+    let unfiltered = |scan: &TableScan| scan.filters.is_empty();
+    if picked_offset(&join.right, right)?.is_none()
+        || scan_of("offset", &join.left, wanted)?.is_none()
+        || !scan_of("offset", &join.left, left)?.is_some_and(unfiltered)
+    {
+        return Ok(None);
+    }
+    LogicalPlanBuilder::new_from_arc(Arc::clone(&join.right))
+        .project([right.clone()])?
+        .build()
+        .map(Some)
+}
+
+/// The scan of `messages` whose column `name` an expression over `plan` is, unchanged.
+fn scan_of<'a>(name: &str, plan: &'a LogicalPlan, expr: &Expr) -> DfResult<Option<&'a TableScan>> {
+    let (plan, exprs) = beneath(plan, vec![expr.clone()])?;
+    let is_named = exprs[0].try_as_col().is_some_and(|column| column.name == name);
+    Ok(messages_of(plan).map(|(scan, _)| scan).filter(|scan| is_named && scan.fetch.is_none()))
+}
+
+/// The aggregate beneath `plan`, if `expr` is the offset of one record of each of its groups.
+fn picked_offset<'a>(plan: &'a LogicalPlan, expr: &Expr) -> DfResult<Option<&'a Aggregate>> {
+    let (LogicalPlan::Aggregate(aggregate), exprs) = beneath(plan, vec![expr.clone()])? else {
         return Ok(None);
     };
     let index =
-        member[0].try_as_col().and_then(|column| aggregate.schema.maybe_index_of_column(column));
+        exprs[0].try_as_col().and_then(|column| aggregate.schema.maybe_index_of_column(column));
     let call = index
         .and_then(|index| aggregate.aggr_expr.get(index.checked_sub(aggregate.group_expr.len())?));
     let Some(Expr::AggregateFunction(call)) = call.map(|call| call.clone().unalias_nested().data)
@@ -184,16 +200,37 @@ fn from_membership(join: &Join, wanted: &Expr) -> DfResult<Option<LogicalPlan>> 
     let picks = matches!(call.func.name(), "max" | "min" | "first_value" | "last_value")
         && call.params.filter.is_none()
         && !aggregate.group_expr.is_empty()
-        && !aggregate.group_expr.iter().any(|group| matches!(group, Expr::GroupingSet(_)));
-    if !picks
-        || offset_of_a_scan(&join.left, wanted)?.is_none()
-        || offset_of_a_scan(&join.left, left)? != Some(0)
-        || offset_of_a_scan(&aggregate.input, &call.params.args[0])?.is_none()
+        && !aggregate.group_expr.iter().any(|group| matches!(group, Expr::GroupingSet(_)))
+        && scan_of("offset", &aggregate.input, &call.params.args[0])?.is_some();
+    Ok(picks.then_some(aggregate))
+}
+
+/// A plan of offsets with each record's key as a second column, if that takes no further reading:
+/// the records are picked from groups by `key`, or have none.
+pub(crate) fn with_keys(plan: &LogicalPlan) -> DfResult<Option<LogicalPlan>> {
+    let column = Expr::Column(plan.schema().columns().swap_remove(0));
+    let (node, mut exprs) = beneath(plan, vec![column])?;
+    let offset = exprs.swap_remove(0);
+    let mut key = None;
+    if let (LogicalPlan::Union(union), Expr::Column(_), 1) =
+        (node, &offset, node.schema().fields().len())
     {
-        return Ok(None);
+        let keyed = union.inputs.iter().map(|input| Ok(with_keys(input)?.map(Arc::new)));
+        let inputs: Option<_> = keyed.collect::<DfResult<_>>()?;
+        return Ok(inputs
+            .map(Union::try_new_with_loose_types)
+            .transpose()?
+            .map(LogicalPlan::Union));
+    } else if let Some(aggregate) = picked_offset(node, &offset)? {
+        for (group, column) in aggregate.group_expr.iter().zip(aggregate.schema.columns()) {
+            let is_key = scan_of("key", &aggregate.input, &group.clone().unalias())?.is_some();
+            key = key.or(is_key.then_some(Expr::Column(column)));
+        }
+    } else if let Some(scan) = scan_of("offset", node, &offset)? {
+        let keyless = |filter: &Expr| unnormalize_col(filter.clone()) == ident("key").is_null();
+        key = scan.filters.iter().any(keyless).then(|| lit(ScalarValue::BinaryView(None)));
     }
-    LogicalPlanBuilder::new_from_arc(Arc::clone(&join.right))
-        .project([right.clone()])?
-        .build()
-        .map(Some)
+    let Some(key) = key else { return Ok(None) };
+    let columns = vec![offset.alias("offset"), key.alias("key")];
+    Projection::try_new(columns, Arc::new(node.clone())).map(LogicalPlan::Projection).map(Some)
 }

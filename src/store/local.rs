@@ -30,6 +30,9 @@ const TEMPORARY: &str = ".lithify-tmp-";
 /// The lock is held for one comparison and one rename, so only a stopped process holds it this long.
 const LOCK_PATIENCE: Duration = Duration::from_secs(20);
 
+/// The most room that is made for a range before the file's size is known.
+const EARLY_BYTES: u64 = 32 << 20;
+
 #[derive(Clone)]
 pub(super) struct Local {
     root: Arc<FilePath>,
@@ -64,11 +67,16 @@ impl Local {
     pub(super) async fn get_ranges(
         &self,
         path: &Path,
-        ranges: Vec<Range<u64>>,
+        ranges: &[Range<u64>],
     ) -> Result<Vec<Bytes>> {
+        // Each of the many threads that may block would take fresh memory for a heap of its own.
+        let room = |range: &Range<u64>| {
+            Vec::with_capacity((range.end - range.start).min(EARLY_BYTES) as usize)
+        };
+        let reads: Vec<_> = ranges.iter().map(|range| (range.clone(), room(range))).collect();
         self.request(Request::Get, path, |file| {
             let (file, size) = open(file)?;
-            ranges.into_iter().map(|range| read_range(&file, size, range)).collect()
+            reads.into_iter().map(|(range, room)| read_range(&file, size, range, room)).collect()
         })
         .await
     }
@@ -235,18 +243,17 @@ fn open(name: &FilePath) -> Result<(File, u64)> {
 
 fn read(name: &FilePath) -> Result<(Bytes, Version)> {
     let (file, size) = open(name)?;
-    let bytes = read_range(&file, size, 0..size)?;
+    let bytes = read_range(&file, size, 0..size, Vec::new())?;
     let version = version_of(&bytes);
     Ok((bytes, version))
 }
 
-fn read_range(mut file: &File, size: u64, range: Range<u64>) -> Result<Bytes> {
+fn read_range(mut file: &File, size: u64, range: Range<u64>, mut bytes: Vec<u8>) -> Result<Bytes> {
     if !range.is_empty() && range.start >= size {
         return Err(too_short(range.start));
     }
     let length = range.end.min(size).saturating_sub(range.start);
     // Reading into spare capacity saves zeroing it first.
-    let mut bytes = Vec::new();
     bytes.try_reserve_exact(length as usize).map_err(io::Error::from)?;
     file.seek(SeekFrom::Start(range.start))?;
     file.take(length).read_to_end(&mut bytes)?;

@@ -172,7 +172,7 @@ impl Objects {
             _ if ranges.iter().any(|range| range.start > range.end) => {
                 Err(Error::corrupt("a recorded byte range ends before it starts"))
             }
-            Backend::Local(local) => local.get_ranges(path, ranges.to_vec()).await,
+            Backend::Local(local) => local.get_ranges(path, ranges).await,
             Backend::Remote(remote) => remote.get_ranges(path, ranges).await,
         };
         let pieces = self.placed(path, pieces)?;

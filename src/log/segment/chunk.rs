@@ -33,6 +33,8 @@ pub(crate) struct Chunk {
     /// The columns that have to be decoded, in the file's order.
     pub(super) stored: Vec<Column>,
     pub(super) rows: Option<BooleanBuffer>,
+    /// The keys of those rows, if they were known beforehand.
+    pub(super) keys: Option<ArrayRef>,
     pub(super) bytes: Sparse,
 }
 
@@ -55,13 +57,14 @@ impl Chunk {
         let mut byte_columns = byte_columns.collect::<Result<Vec<_>>>()?;
         let general = (!others.is_empty()).then(|| self.general(&others, batch_rows));
         let mut general = general.transpose().map_err(damaged)?;
-        let Self { reader, columns, rows, .. } = self;
+        let Self { reader, columns, rows, keys, .. } = self;
 
         let selected: Option<Vec<u32>> = rows.map(|rows| rows.set_indices_u32().collect());
         let total = selected.as_ref().map_or(stats.rows(), Vec::len);
         let offset = move |row: usize| stats.first_offset + row as i64;
         let mut batch = move |range: Range<usize>| {
-            let mut decoded = Vec::new();
+            let known = keys.iter().map(|keys| (Column::Key, keys.slice(range.start, range.len())));
+            let mut decoded: Vec<_> = known.collect();
             for (column, pages) in bytes.iter().zip(&mut byte_columns) {
                 decoded.push((*column, pages.take(range.len())?));
             }

@@ -5,6 +5,7 @@
 //! statistics of each row group.
 
 mod chunk;
+mod group;
 mod pages;
 mod reader;
 mod record;
@@ -23,7 +24,7 @@ pub(crate) use record::{
 };
 pub(crate) use stats::Stats;
 pub(crate) use verify::verify;
-pub(crate) use writer::SegmentWriter;
+pub(crate) use writer::{Prepared, SegmentWriter};
 
 /// The unit of checksums, and so of ranged reads.
 const BLOCK_BYTES: usize = 64 * 1024;

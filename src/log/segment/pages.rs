@@ -30,6 +30,9 @@ const INLINE_BYTES: usize = MAX_INLINE_VIEW_LEN as usize;
 /// The most room for a page that a thread keeps.
 const KEPT_BYTES: usize = 1 << 20;
 
+/// How many values ahead a walk over a page starts to load.
+const LOOK_AHEAD: usize = 4;
+
 thread_local! {
     /// A decompressor, and the room of the last page unless its rows took it. Both stay in the cache.
     static SCRATCH: RefCell<(DCtx<'static>, Vec<u8>)> = RefCell::new((DCtx::create(), Vec::new()));
@@ -209,6 +212,8 @@ fn walk<T: Clone + Default>(
         for _ in start..end {
             let start = at + 4;
             at = start + length(page.get(at..start)?)?;
+            // Each length waits for the one before, so load one that is likely to follow.
+            std::hint::black_box(page.get(at + LOOK_AHEAD * (at + 4 - start)).copied());
             rows.push((at <= page.len()).then(|| make(start..at))?);
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::compute::concat_batches;
 use object_store::path::Path;
@@ -116,24 +116,27 @@ impl SegmentReader {
         columns: &[Column],
         rows: Option<&BooleanBuffer>,
     ) -> Result<RecordBatch> {
-        let chunk = self.fetch(group, columns, rows).await?;
+        let chunk = self.fetch(group, columns, rows, None).await?;
         let schema = chunk.schema()?;
         let batches = chunk.decode(self.groups()[group].rows())?.collect::<Result<Vec<_>>>()?;
         Ok(concat_batches(&schema, &batches)?)
     }
 
-    /// The I/O of [`Self::read`], apart from the decoding, so that it can run ahead.
+    /// The I/O of [`Self::read`], apart from the decoding, so that it can run ahead. If the
+    /// `keys` of these rows are given, they are not read.
     pub async fn fetch(
         &self,
         group: usize,
         columns: &[Column],
         rows: Option<&BooleanBuffer>,
+        keys: Option<ArrayRef>,
     ) -> Result<Chunk> {
-        let stored = columns.iter().copied().filter(|&column| !self.is_implied(group, column));
+        let known =
+            |column| self.is_implied(group, column) || column == Column::Key && keys.is_some();
+        let stored = columns.iter().copied().filter(|&column| !known(column));
         let rows = rows.filter(|rows| rows.count_set_bits() < rows.len());
-        let mut chunk = self.load(group, stored.collect(), rows).await?;
-        chunk.columns = columns.to_vec();
-        Ok(chunk)
+        let chunk = self.load(group, stored.collect(), rows).await?;
+        Ok(Chunk { columns: columns.to_vec(), keys, ..chunk })
     }
 
     /// Whether statistics tell all of a column, so that it need not be read.
@@ -188,7 +191,7 @@ impl SegmentReader {
         }
         let bytes = Sparse(ranges.iter().map(|range| range.start).zip(parts).collect());
         let (reader, columns, rows) = (self.clone(), stored.clone(), rows.cloned());
-        Ok(Chunk { reader, group, columns, stored, rows, bytes })
+        Ok(Chunk { reader, group, columns, stored, rows, keys: None, bytes })
     }
 
     pub(super) fn metadata(&self) -> &ArrowReaderMetadata {

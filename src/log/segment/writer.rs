@@ -1,46 +1,40 @@
 //! Writes records as segments. Row groups are encoded side by side and uploaded in order.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::runtime::SpawnedTask;
 use object_store::path::Path;
-use parquet::arrow::ArrowSchemaConverter;
-use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
-use parquet::basic::{Compression, Encoding, ZstdLevel};
-use parquet::column::writer::ColumnCloseResult;
-use parquet::errors::{ParquetError, Result as ParquetResult};
-use parquet::file::metadata::{KeyValue, SortingColumn};
-use parquet::file::properties::{EnabledStatistics, WriterProperties};
-use parquet::file::writer::SerializedFileWriter;
+use parquet::errors::Result as ParquetResult;
+use parquet::file::metadata::KeyValue;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::group::{Encoded, FileWriter, Piece, file_writer, unwritable};
+use super::values::LEAST_PAGE_BYTES;
 use super::{
-    Chunk, Column, GroupIndex, INDEX_KEY, MAGIC, Records, Segment, SegmentReader, Stats,
-    block_checksums, record_bytes, record_schema, values,
+    Chunk, Column, GroupIndex, INDEX_KEY, MAGIC, Segment, SegmentReader, Stats, block_checksums,
+    record_schema,
 };
 use crate::store::{Objects, Upload};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// A row group is the unit of parallel work, so these two bound a worker's memory.
 const GROUP_ROWS: usize = 128 * 1024;
 const GROUP_BYTES: usize = 16 * 1024 * 1024;
 
-const ZSTD_LEVEL: i32 = 1;
+/// A prepared piece is at most this share of a row group. A group can end only between two, and so
+/// may be that much over its bytes.
+const PIECES: usize = 8;
 
 /// Keeps the footer small where records compress to almost nothing.
 const SEGMENT_GROUPS: usize = 256;
-
-type FileWriter = SerializedFileWriter<Vec<u8>>;
 
 /// Gives the next segment's name and target size, from the size of those before it.
 type Next = Box<dyn FnMut(u64) -> (Path, u64) + Send>;
 
 enum Group {
-    /// The values, and the other leaf columns.
-    Encoded(Stats, Box<(Bytes, ColumnCloseResult)>, Vec<ArrowColumnChunk>),
+    Encoded(Box<Encoded>),
     Copied(Chunk),
 }
 
@@ -48,10 +42,7 @@ impl Group {
     /// About its size in the file.
     fn bytes(&self) -> usize {
         match self {
-            Self::Encoded(_, values, others) => {
-                values.0.len()
-                    + others.iter().map(|c| c.close().bytes_written as usize).sum::<usize>()
-            }
+            Self::Encoded(encoded) => encoded.bytes(),
             Self::Copied(chunk) => chunk.bytes.0.iter().map(|(_, bytes)| bytes.len()).sum(),
         }
     }
@@ -66,13 +57,19 @@ struct Open {
     index: Vec<GroupIndex>,
 }
 
+/// Records on which [`SegmentWriter::preparer`] has done what it can.
+pub(crate) enum Prepared {
+    Pieces(Vec<Piece>),
+    Untouched(RecordBatch),
+}
+
 pub(crate) struct SegmentWriter {
     objects: Objects,
     next: Next,
     group_bytes: usize,
     written: u64,
     threads: usize,
-    buffer: Vec<RecordBatch>,
+    buffer: Vec<Piece>,
     buffered_rows: usize,
     buffered_bytes: usize,
     last_offset: Option<i64>,
@@ -105,36 +102,63 @@ impl SegmentWriter {
 
     /// Adds records that have [`record_schema`].
     pub async fn write(&mut self, mut batch: RecordBatch) -> Result<()> {
-        if batch.schema_ref().fields() != record_schema().fields() {
-            return Err(Error::invalid(format!("not a batch of records: {}", batch.schema_ref())));
-        }
-        self.advance(Records::new(&batch).offsets)?;
-        let group_bytes = self.group_bytes;
+        check(&batch)?;
         while batch.num_rows() > 0 {
-            let mut rows = 0;
-            for bytes in record_bytes(&batch).take(GROUP_ROWS - self.buffered_rows) {
-                rows += 1;
-                self.buffered_bytes += bytes;
-                if self.buffered_bytes >= group_bytes {
-                    break;
+            let (rows, bytes) = (self.buffered_rows, self.buffered_bytes);
+            self.push(Piece::take(&mut batch, GROUP_ROWS - rows, self.group_bytes - bytes)).await?;
+        }
+        Ok(())
+    }
+
+    /// Does most of the work of [`Self::write`], in any task, and leaves the rest to [`Self::add`].
+    ///
+    /// Whoever has just decoded records has them in the cache, and need keep only their pages.
+    pub fn preparer(&self) -> impl Fn(RecordBatch) -> Result<Prepared> + Copy + use<> {
+        let (rows, bytes) = (GROUP_ROWS / PIECES, self.group_bytes / PIECES);
+        move |mut batch| {
+            if bytes < LEAST_PAGE_BYTES {
+                return Ok(Prepared::Untouched(batch));
+            }
+            check(&batch)?;
+            let next = || (batch.num_rows() > 0).then(|| Piece::take(&mut batch, rows, bytes));
+            std::iter::from_fn(next)
+                .map(Piece::compressed)
+                .collect::<Result<_>>()
+                .map(Prepared::Pieces)
+        }
+    }
+
+    pub async fn add(&mut self, records: Prepared) -> Result<()> {
+        match records {
+            Prepared::Untouched(batch) => self.write(batch).await?,
+            Prepared::Pieces(pieces) => {
+                for piece in pieces {
+                    self.push(piece).await?;
                 }
             }
-            self.buffered_rows += rows;
-            self.buffer.push(batch.slice(0, rows));
-            batch = batch.slice(rows, batch.num_rows() - rows);
-            if self.buffered_rows == GROUP_ROWS || self.buffered_bytes >= group_bytes {
-                self.end_group().await?;
-            }
+        }
+        Ok(())
+    }
+
+    async fn push(&mut self, piece: Piece) -> Result<()> {
+        self.advance(piece.offsets())?;
+        if self.buffered_rows + piece.stats.rows() > GROUP_ROWS {
+            self.end_group().await?;
+        }
+        self.buffered_rows += piece.stats.rows();
+        self.buffered_bytes += piece.bytes;
+        self.buffer.push(piece);
+        if self.buffered_rows >= GROUP_ROWS || self.buffered_bytes >= self.group_bytes {
+            self.end_group().await?;
         }
         Ok(())
     }
 
     /// Adds records as exactly one row group, whatever its size.
     #[cfg(feature = "cluster")]
-    pub async fn write_group(&mut self, batch: RecordBatch) -> Result<()> {
+    pub async fn write_group(&mut self, mut batch: RecordBatch) -> Result<()> {
         self.end_group().await?;
-        self.advance(Records::new(&batch).offsets)?;
-        self.buffer.push(batch);
+        self.push(Piece::take(&mut batch, usize::MAX, usize::MAX)).await?;
         self.end_group().await
     }
 
@@ -155,12 +179,6 @@ impl SegmentWriter {
 
     /// Encodes what is buffered, and hands it to the upload.
     pub async fn flush(&mut self) -> Result<()> {
-        // A last large group would be encoded with every other core idle.
-        if self.threads > 1 && self.buffered_bytes > GROUP_BYTES / 2 {
-            let rest = self.buffer.split_off(self.buffer.len() / 2);
-            self.end_group().await?;
-            self.buffer = rest;
-        }
         self.end_group().await?;
         self.drain(0).await
     }
@@ -178,15 +196,6 @@ impl SegmentWriter {
         Ok(self.segments)
     }
 
-    async fn settle(&mut self, leave: usize) -> Result<()> {
-        while self.finishing.len() > leave
-            && let Some(task) = self.finishing.pop_front()
-        {
-            task.await??;
-        }
-        Ok(())
-    }
-
     fn advance(&mut self, offsets: &[i64]) -> Result<()> {
         for &offset in offsets {
             if let Some(last) = self.last_offset.replace(offset).filter(|&last| last >= offset) {
@@ -200,9 +209,10 @@ impl SegmentWriter {
         if self.buffer.is_empty() {
             return Ok(());
         }
-        let batches = std::mem::take(&mut self.buffer);
+        let pieces = std::mem::take(&mut self.buffer);
         (self.buffered_rows, self.buffered_bytes) = (0, 0);
-        self.enqueue(async move { encode(&batches).map_err(unwritable) }).await
+        let encode = || Ok(Group::Encoded(Box::new(Encoded::new(pieces).map_err(unwritable)?)));
+        self.enqueue(async move { encode() }).await
     }
 
     async fn enqueue(
@@ -259,6 +269,16 @@ impl SegmentWriter {
         self.finishing.push_back(SpawnedTask::spawn(upload.finish()));
         self.settle(self.threads + 1).await
     }
+
+    /// Waits until at most `leave` segments are not yet durable.
+    async fn settle(&mut self, leave: usize) -> Result<()> {
+        while self.finishing.len() > leave
+            && let Some(task) = self.finishing.pop_front()
+        {
+            task.await??;
+        }
+        Ok(())
+    }
 }
 
 impl Open {
@@ -267,13 +287,7 @@ impl Open {
         self.file.inner_mut().reserve(group.bytes() + MAGIC.len());
         let mut writer = self.file.next_row_group()?;
         let stats = match group {
-            Group::Encoded(stats, values, mut before) => {
-                let after = before.split_off(Column::Value.leaves().start);
-                before.into_iter().try_for_each(|c| c.append_to_row_group(&mut writer))?;
-                writer.append_column(&values.0, values.1)?;
-                after.into_iter().try_for_each(|c| c.append_to_row_group(&mut writer))?;
-                stats
-            }
+            Group::Encoded(encoded) => encoded.append_to(&mut writer)?,
             Group::Copied(chunk) => chunk.append_to(&mut writer)?,
         };
         let metadata = writer.close()?;
@@ -289,48 +303,9 @@ impl Open {
     }
 }
 
-fn encode(batches: &[RecordBatch]) -> ParquetResult<Group> {
-    let schema = record_schema();
-    let file = file_writer()?;
-    let mut writers =
-        ArrowRowGroupWriterFactory::new(&file, schema.clone()).create_column_writers(0)?;
-    for batch in batches {
-        for column in Column::ALL.into_iter().filter(|&column| column != Column::Value) {
-            let index = column as usize;
-            let leaves = compute_leaves(schema.field(index), batch.column(index))?;
-            for (writer, leaf) in writers[column.leaves()].iter_mut().zip(leaves) {
-                writer.write(&leaf)?;
-            }
-        }
+fn check(batch: &RecordBatch) -> Result<()> {
+    if batch.schema_ref().fields() != record_schema().fields() {
+        return Err(Error::invalid(format!("not a batch of records: {}", batch.schema_ref())));
     }
-    let leaf = Column::Value.leaves().start;
-    writers.remove(leaf);
-    let others = writers.into_iter().map(|writer| writer.close()).collect::<Result<_, _>>()?;
-    let arrays = batches.iter().map(|batch| Records::new(batch).values);
-    let values =
-        values::encode(file.schema_descr().column(leaf), ZstdLevel::try_new(ZSTD_LEVEL)?, arrays)?;
-    let stats = batches.iter().map(Stats::of).fold(Stats::default(), Stats::then);
-    Ok(Group::Encoded(stats, Box::new(values), others))
-}
-
-fn file_writer() -> ParquetResult<FileWriter> {
-    let by_offset = SortingColumn { column_idx: 0, descending: false, nulls_first: false };
-    let mut properties = WriterProperties::builder()
-        .set_compression(Compression::ZSTD(ZstdLevel::try_new(ZSTD_LEVEL)?))
-        .set_sorting_columns(Some(vec![by_offset]))
-        .set_statistics_enabled(EnabledStatistics::Chunk)
-        .set_write_batch_size(128)
-        .set_column_dictionary_enabled("key".into(), false);
-    for column in [Column::Offset, Column::Timestamp, Column::AppendedAt] {
-        properties = properties
-            .set_column_dictionary_enabled(column.name().into(), false)
-            .set_column_encoding(column.name().into(), Encoding::DELTA_BINARY_PACKED);
-    }
-
-    let schema = ArrowSchemaConverter::new().convert(&record_schema())?;
-    SerializedFileWriter::new(Vec::new(), schema.root_schema_ptr(), Arc::new(properties.build()))
-}
-
-fn unwritable(error: ParquetError) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot encode a segment: {error}"))
+    Ok(())
 }

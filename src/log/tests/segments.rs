@@ -50,15 +50,25 @@ fn records(random: &mut Rng, even: bool) -> RecordBatch {
 
 #[tokio::test]
 async fn any_selection_of_rows_is_read_exactly() {
-    write_and_read(false).await;
-    write_and_read(true).await;
+    for (even, prepared) in [(false, false), (true, false), (false, true)] {
+        write_and_read(even, prepared).await;
+    }
 }
 
-async fn write_and_read(even: bool) {
+async fn write_and_read(even: bool, prepared: bool) {
     let (objects, mut random) = (Objects::new(Arc::new(InMemory::new())), Rng::with_seed(1));
     let (all, next) = (records(&mut random, even), |_| ("segment".into(), u64::MAX));
     let mut writer = SegmentWriter::new(objects.clone(), Box::new(next), u64::MAX, 1);
-    writer.write(all.clone()).await.unwrap();
+    if prepared {
+        // Long stretches are compressed at once, and short ones wait for their neighbours.
+        let (prepare, ends) =
+            (writer.preparer(), [0, 1, 9, 20_000, 20_100, 44_990, all.num_rows()]);
+        for ends in ends.windows(2) {
+            writer.add(prepare(all.slice(ends[0], ends[1] - ends[0])).unwrap()).await.unwrap();
+        }
+    } else {
+        writer.write(all.clone()).await.unwrap();
+    }
     let reader = SegmentReader::open(&objects, &writer.finish().await.unwrap()[0]).await.unwrap();
     assert_eq!(reader.groups().len(), 1);
 
@@ -76,7 +86,7 @@ async fn write_and_read(even: bool) {
         let rows = BooleanBuffer::collect_bool(all.num_rows(), wanted);
         let expected = filter_record_batch(&all, &BooleanArray::new(rows.clone(), None)).unwrap();
         for batch_rows in [333, 50_000] {
-            let chunk = reader.fetch(0, &Column::ALL, Some(&rows)).await.unwrap();
+            let chunk = reader.fetch(0, &Column::ALL, Some(&rows), None).await.unwrap();
             let batches: Vec<_> = chunk.decode(batch_rows).unwrap().map(Result::unwrap).collect();
             let mut columns = batches.iter().flat_map(RecordBatch::columns);
             columns.try_for_each(|column| column.to_data().validate_full()).unwrap();

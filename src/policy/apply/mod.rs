@@ -2,6 +2,7 @@
 
 mod buckets;
 mod insert;
+mod keys;
 mod merge;
 #[cfg(feature = "cluster")]
 mod remote;
@@ -139,6 +140,7 @@ impl Program {
             Kind::Merge(_) => lag_end.into_iter().chain(cursor).fold(view.next_offset, i64::min),
             Kind::Delete | Kind::Insert => i64::MAX,
         };
+        let dirty_from = view.cleaned.last().map_or(0, |&(marked, _)| marked);
         if statement.cleans() && mode != Mode::Remembering {
             let seen = end.min(view.next_offset);
             applied.cleaned_to = applied.cleaned_to.max(Some(seen));
@@ -164,7 +166,7 @@ impl Program {
             set_aside: Vec::new(),
         };
         let edits = match &statement.kind {
-            Kind::Keep => job.keep().await?,
+            Kind::Keep => job.keep(dirty_from).await?,
             Kind::Merge(shape) => job.merge(shape).await?,
             Kind::Delete => job.delete(&mut step.view, &mut applied.log_start).await?,
             Kind::Insert => job.insert(&mut step.view).await?,

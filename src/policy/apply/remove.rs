@@ -8,14 +8,16 @@ use std::sync::Arc;
 
 use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::logical_expr::{Expr, LogicalPlan};
+use futures::{StreamExt, TryStreamExt};
 
+use super::keys::KeptKeys;
 use super::survivors::OffsetSet;
 use super::{Edit, Edits, Job, Mode};
 use crate::Result;
 use crate::policy::program::MESSAGES;
 use crate::sql::prune::Facts;
 use crate::sql::view::{Part, Run, View, one_record};
-use crate::sql::{Sources, beneath, messages_of};
+use crate::sql::{Sources, beneath, messages_of, with_keys};
 
 /// Which of the records that a statement removes are deletion markers that readers need.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,7 +38,7 @@ fn conditions(plan: &LogicalPlan) -> Result<Option<&[Expr]>> {
 }
 
 impl Job {
-    pub(super) async fn keep(self: &Arc<Self>) -> Result<Edits> {
+    pub(super) async fn keep(self: &Arc<Self>, dirty_from: i64) -> Result<Edits> {
         let plan = self.specialized().await?;
         if !self.view().parts.iter().any(|part| self.in_scope(part))
             || conditions(&plan)?.is_some_and(<[_]>::is_empty)
@@ -45,18 +47,48 @@ impl Job {
         }
         let runs = self.view().runs(|part| self.in_scope(part)).await?;
         let survivors = Arc::new(OffsetSet::new(&runs));
-        self.consume(plan, &self.sources(), |batches| survivors.clone().fill(batches)).await?;
+        let (plan, keys) = self.keeping_keys(plan, &runs, dirty_from)?;
+        self.consume(plan, &self.sources(), |batches| {
+            let keys = keys.clone();
+            survivors.clone().fill(batches.map(move |batch| {
+                let batch = batch?;
+                keys.iter().try_for_each(|keys| keys.add(&batch))?;
+                Ok(batch)
+            }))
+        })
+        .await?;
         let markers =
             if self.forgets_tombstones().await { Markers::Tombstones } else { Markers::None };
         self.edit(runs, |index, run| {
-            let (job, survivors) = (self.clone(), survivors.clone());
+            let (job, survivors, keys) = (self.clone(), survivors.clone(), keys.clone());
             async move {
                 let (seen, set_aside) = job.seen(&run).await?;
                 let dropped = &seen & &!&survivors.rows(index, &run, &run.live).await?;
+                let run = match keys {
+                    Some(keys) => run.with_keys(keys.take(index)),
+                    None => run,
+                };
                 Ok(Edit { set_aside, ..job.remove(&run, dropped, markers).await? })
             }
         })
         .await
+    }
+
+    /// The plan with a column of keys and a place for them, where they may spare a rewrite work.
+    fn keeping_keys(
+        &self,
+        plan: LogicalPlan,
+        runs: &[(usize, Run)],
+        dirty_from: i64,
+    ) -> Result<(LogicalPlan, Option<Arc<KeptKeys>>)> {
+        let rewrites_here = self.mode == Mode::Pass && !self.engine.is_on_a_cluster();
+        if rewrites_here
+            && let Some(keys) = KeptKeys::new(runs, dirty_from, self.store.memory())
+            && let Some(plan) = with_keys(&plan)?
+        {
+            return Ok((plan, Some(Arc::new(keys))));
+        }
+        Ok((plan, None))
     }
 
     /// Whether the statement drops a tombstone that nothing displaces, which is tried on one.
@@ -112,7 +144,7 @@ impl Job {
             self.source.clone()
         };
         self.consume(plan, &Sources::one(MESSAGES, source.clone()), |batches| {
-            doomed.clone().fill(batches)
+            doomed.clone().fill(batches.err_into())
         })
         .await?;
         let markers =

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use datafusion::arrow::array::AsArray;
+use datafusion::arrow::array::{AsArray, RecordBatch};
 use datafusion::arrow::buffer::{BooleanBuffer, Buffer};
 use datafusion::arrow::datatypes::Int64Type;
-use datafusion::execution::SendableRecordBatchStream;
-use futures::TryStreamExt;
+use futures::{Stream, TryStreamExt};
 use parking_lot::Mutex;
 
 use crate::sql::view::Run;
@@ -128,7 +127,10 @@ impl OffsetSet {
     }
 
     /// Adds the first column of each batch. A NULL stands for a group of no records.
-    pub async fn fill(self: Arc<Self>, mut batches: SendableRecordBatchStream) -> Result<()> {
+    pub async fn fill(
+        self: Arc<Self>,
+        mut batches: impl Stream<Item = Result<RecordBatch>> + Unpin,
+    ) -> Result<()> {
         // Cores that set bits in the same words keep taking the cache line from each other.
         let mut own = vec![Vec::new(); self.runs.len()];
         let mut room = OWN_WORDS;

@@ -36,7 +36,7 @@ const GROUP_BYTES: usize = 64;
 const FORESEEN_BYTES: usize = 64 << 20;
 
 /// A worker gathers about this many rows for each shard before it takes their locks, unless their
-/// keys hold this much memory sooner.
+/// keys hold this much memory sooner. A batch of results ends there too.
 const SHARD_ROWS: usize = 64;
 const HELD_BYTES: usize = 4 << 20;
 
@@ -235,8 +235,14 @@ impl Shards {
     /// The results of some groups from the word `from` on, which moves past them.
     fn batch(&self, entries: &[u64], from: &mut usize) -> Result<RecordBatch> {
         let mut rows = Vec::with_capacity(BATCH_ROWS);
-        rows.extend(self.layout.rows(entries, *from).take(BATCH_ROWS));
-        *from += rows.iter().map(|row| self.layout.words(row)).sum::<usize>();
+        let end = *from + HELD_BYTES / 8;
+        for row in self.layout.rows(entries, *from).take(BATCH_ROWS) {
+            *from += self.layout.words(&row);
+            rows.push(row);
+            if *from >= end {
+                break;
+            }
+        }
         let keys = rows.iter().map(|row| row.key);
         let mut columns = if self.gives_keys { self.keys.columns(keys)? } else { Vec::new() };
         for (lane, at) in &self.layout.lanes {

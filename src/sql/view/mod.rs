@@ -1,6 +1,7 @@
 //! A partition as a statement sees it: a snapshot's segments, with what earlier statements did to
 //! them laid on top. Nothing here is ever changed in place, and nothing is read before it is needed.
 
+mod keys;
 #[cfg(feature = "cluster")]
 mod travel;
 
@@ -16,6 +17,7 @@ use datafusion::arrow::datatypes::Int64Type;
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::OnceCell;
 
+pub(crate) use self::keys::KeyList;
 #[cfg(feature = "cluster")]
 pub(crate) use self::travel::Runs;
 use super::BATCH_ROWS;
@@ -59,6 +61,8 @@ pub(crate) struct Run {
     pub stats: Stats,
     pub live: BooleanBuffer,
     rows: Rows,
+    /// Keys that need not be read.
+    keys: Arc<[KeyList]>,
 }
 
 #[derive(Clone)]
@@ -198,7 +202,7 @@ impl Part {
 
 impl Run {
     fn new(stats: Stats, rows: Rows) -> Self {
-        Self { stats, live: BooleanBuffer::new_set(stats.rows()), rows }
+        Self { stats, live: BooleanBuffer::new_set(stats.rows()), rows, keys: Arc::default() }
     }
 
     pub fn held(batch: RecordBatch, shelf: &Arc<Shelf>) -> Result<Self> {
@@ -207,6 +211,10 @@ impl Run {
 
     pub fn with_live(&self, live: BooleanBuffer) -> Self {
         Self { live, ..self.clone() }
+    }
+
+    pub fn with_keys(self, keys: Vec<KeyList>) -> Self {
+        Self { keys: keys.into(), ..self }
     }
 
     pub fn records(&self) -> u64 {
@@ -251,7 +259,10 @@ impl Run {
     ) -> Result<Batches> {
         Ok(match &self.rows {
             Rows::Stored(reader, group) => {
-                Box::new(reader.fetch(*group, columns, Some(rows)).await?.decode(batch_rows)?)
+                let keys = (columns.contains(&Column::Key) && !self.keys.is_empty())
+                    .then(|| KeyList::select(&self.keys, rows))
+                    .flatten();
+                Box::new(reader.fetch(*group, columns, Some(rows), keys).await?.decode(batch_rows)?)
             }
             Rows::Held(held) => {
                 let (held, columns, rows) = (held.clone(), columns.to_vec(), rows.clone());

@@ -2,6 +2,7 @@
 
 mod built_ins;
 mod cdc;
+mod keys;
 mod scale;
 #[cfg(feature = "wasm")]
 mod sets;
